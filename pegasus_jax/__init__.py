@@ -1,0 +1,1 @@
+"""PEGASUS in JAX."""

@@ -1,0 +1,1 @@
+"""Orbax checkpoints that are whole by themselves."""

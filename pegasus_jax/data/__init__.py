@@ -1,0 +1,1 @@
+"""From files or TFDS to packed batches. Importing this package loads nothing."""

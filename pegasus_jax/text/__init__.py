@@ -1,0 +1,1 @@
+"""Plain text: vocabulary, sentences and words. No JAX, no TensorFlow."""

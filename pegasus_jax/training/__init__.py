@@ -1,0 +1,1 @@
+"""Optimizer, step and loop. Importing this package loads nothing."""

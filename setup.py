@@ -1,0 +1,57 @@
+"""Package definition. Exact versions are in requirements.lock."""
+
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+GIN_FOLDERS = [f"pegasus_gin.{path.name}" for path in Path("gin").iterdir() if path.is_dir()]
+
+setup(
+    name="pegasus-jax",
+    version="0.1.0",
+    description="PEGASUS pre-training and summarization in JAX, Flax and SeqIO",
+    long_description=Path("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11",
+    packages=[
+        *find_packages(include=["pegasus_jax*"]),
+        "pegasus_tasks",
+        "pegasus_gin",
+        *GIN_FOLDERS,
+    ],
+    # gin/ must never hold an __init__.py: in the checkout it would hide the gin library.
+    package_dir={"pegasus_tasks": "tasks", "pegasus_gin": "gin"},
+    package_data={"": ["*.gin", "*.txt", "py.typed"]},
+    install_requires=[
+        "etils[epath]>=1.15",
+        "flax>=0.12.8",
+        "gcsfs>=2026.1",
+        "gin-config>=0.5",
+        "jax>=0.10.2",
+        "nltk>=3.9",
+        "numpy>=2",
+        "optax>=0.2.9",
+        "orbax-checkpoint>=0.12.13",
+        "protobuf>=5",
+        "psutil>=6",
+        "pyarrow>=18",
+        "regex>=2024.11.6",
+        "rich>=13",
+        "rouge-score>=0.1.2",
+        "sentencepiece>=0.2.1",
+        "sentencex>=1.0.32",
+        "seqio>=0.0.20",
+        "tensorboard>=2.22",
+        "tensorflow>=2.22",
+        "tensorflow-datasets>=4.9.10",
+        "tensorflow-text>=2.22",
+        "tqdm>=4.66",
+    ],
+    extras_require={
+        "tpu": ["jax[tpu]"],
+        "gpu": ["jax[cuda12]"],
+        "dev": ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff"],
+    },
+    entry_points={"console_scripts": ["pegasus-jax = pegasus_jax.cli.main:run"]},
+)
