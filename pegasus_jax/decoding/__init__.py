@@ -1,0 +1,1 @@
+"""Greedy and beam decoding: arrays in, arrays out."""

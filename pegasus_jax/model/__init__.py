@@ -1,0 +1,1 @@
+"""The Transformer, its weights and its loss."""

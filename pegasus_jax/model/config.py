@@ -1,0 +1,85 @@
+"""What a model is, and how it is computed. Imports without JAX."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from pegasus_jax.errors import require, suggest
+from pegasus_jax.text.ids import NEWLINE_ID
+
+PositionFrequencies = Literal["transformers", "released"]
+StartToken = Literal["embedding", "zero"]
+Remat = Literal["auto", "none", "save_matmuls", "save_attention", "full"]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Everything that the weights' meaning depends on. It travels with each checkpoint."""
+
+    vocab_size: int = 96103
+    hidden_size: int = 128
+    ffn_size: int = 512
+    heads: int = 4
+    encoder_layers: int = 2
+    decoder_layers: int = 2
+    attention_bias: bool = False
+    logit_bias: bool = False
+    position_frequencies: PositionFrequencies = "transformers"
+    start_token: StartToken = "embedding"
+    layer_norm_epsilon: float = 1e-5
+
+    def __post_init__(self) -> None:
+        for name in ("ffn_size", "heads", "encoder_layers", "decoder_layers"):
+            size = getattr(self, name)
+            require(size >= 1, f"Model.{name} is {size}. Set it to 1 or more.")
+        require(
+            self.vocab_size > NEWLINE_ID,
+            f"Model.vocab_size is {self.vocab_size}, but ids up to {NEWLINE_ID} are special. "
+            "Set it to the number of ids in the vocabulary.",
+        )
+        require(
+            self.hidden_size >= 4 and self.hidden_size % 2 == 0,
+            f"Model.hidden_size is {self.hidden_size}, but positions are half sines and half "
+            "cosines. Set it to an even number, 4 or more.",
+        )
+        require(
+            self.hidden_size % self.heads == 0,
+            f"Model.heads ({self.heads}) does not divide Model.hidden_size ({self.hidden_size}). "
+            "Change one so that it does.",
+        )
+        require(
+            self.layer_norm_epsilon > 0,
+            f"Model.layer_norm_epsilon is {self.layer_norm_epsilon}. Set it above 0, as in 1e-5.",
+        )
+        _require_choice(
+            "Model.position_frequencies", self.position_frequencies, get_args(PositionFrequencies)
+        )
+        _require_choice("Model.start_token", self.start_token, get_args(StartToken))
+
+
+@dataclass(frozen=True)
+class ComputeConfig:
+    """Speed and memory settings. They change results by rounding only."""
+
+    dtype: str = "auto"
+    remat: Remat = "auto"
+    scan_layers: bool = True
+    loss_chunk_tokens: int | None = None  # The tokens whose logits a device holds at once.
+
+    def __post_init__(self) -> None:
+        require(
+            self.dtype.lower() not in ("float16", "fp16", "f16", "half"),
+            f"Compute.dtype is {self.dtype!r}, but PEGASUS's activations can overflow 16-bit "
+            "floats and there is no loss scaling. Use 'bfloat16', which takes the same memory, "
+            "or 'float32'.",
+        )
+        _require_choice("Compute.dtype", self.dtype, ("auto", "bfloat16", "float32"))
+        _require_choice("Compute.remat", self.remat, get_args(Remat))
+        require(
+            self.loss_chunk_tokens is None or self.loss_chunk_tokens >= 1,
+            f"Compute.loss_chunk_tokens is {self.loss_chunk_tokens}. Set it to 1 or more, or to "
+            "None to have it chosen for the hardware.",
+        )
+
+
+def _require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    require(value in choices, f"{name} cannot be {value!r}. {suggest(value, choices)}")

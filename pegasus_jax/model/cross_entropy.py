@@ -1,0 +1,111 @@
+"""Softmax cross-entropy through the tied embedding, one chunk of tokens at a time.
+
+A chunk's gradients are computed while its logits are at hand, so the logits are neither kept
+for the backward pass nor computed twice. Shapes: N chunks, G groups of rows (one for each row
+shard), C tokens of a group in a chunk, D hidden, V vocabulary.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pegasus_jax.model.runtime import Runtime
+from pegasus_jax.sharding import row_shards
+from pegasus_jax.text.ids import PAD_ID
+
+_einsum_fp32 = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+def logits(states: jax.Array, table_VD: jax.Array, bias_V: jax.Array | None) -> jax.Array:
+    products = _einsum_fp32("...d,vd->...v", states, table_VD)
+    return products if bias_V is None else products + bias_V
+
+
+def summed_cross_entropy(
+    states_BTD: jax.Array,
+    table_VD: jax.Array,
+    bias_V: jax.Array | None,
+    targets_BT: jax.Array,
+    smoothing: float,
+    runtime: Runtime,
+) -> jax.Array:
+    """The loss summed over the targets that are not padding."""
+    states_NGCD, targets_NGC = _chunk(states_BTD, runtime), _chunk(targets_BT, runtime)
+    return _summed(states_NGCD, table_VD, bias_V, targets_NGC, smoothing, runtime)
+
+
+def _chunk(x: jax.Array, runtime: Runtime) -> jax.Array:
+    """From (B, T, ...) to (N, G, C, ...), padded with zeros. No token leaves its device."""
+    groups, rest = row_shards(runtime.mesh), x.shape[2:]
+    tokens = x.shape[0] // groups * x.shape[1]
+    chunks = -(-tokens // runtime.loss_chunk_tokens)
+    padding = [(0, 0), (0, -tokens % chunks)] + [(0, 0)] * len(rest)
+    x = jnp.pad(x.reshape(groups, tokens, *rest), padding)
+    return runtime.constrain(x.reshape(groups, chunks, -1, *rest).swapaxes(0, 1), None, "rows")
+
+
+def _chunk_loss(
+    states_GCD: jax.Array,
+    table_VD: jax.Array,
+    bias_V: jax.Array | None,
+    targets_GC: jax.Array,
+    smoothing: float,
+    runtime: Runtime,
+) -> tuple[jax.Array, jax.Array]:
+    """Each token's loss, and its gradient with respect to the logits."""
+    vocab_size = table_VD.shape[0]
+    logits_GCV = runtime.constrain(logits(states_GCD, table_VD, bias_V), "rows", None, "vocab")
+    logits_GCV -= logits_GCV.max(-1, keepdims=True)
+    exponentials_GCV = jnp.exp(logits_GCV)
+    total_GC = exponentials_GCV.sum(-1)
+    is_target_GCV = targets_GC[..., None] == jnp.arange(vocab_size)
+    labels_GCV = jnp.where(is_target_GCV, 1 - smoothing, 0) + smoothing / vocab_size
+    loss_GC = jnp.log(total_GC) - (labels_GCV * logits_GCV).sum(-1)
+    d_logits_GCV = exponentials_GCV / total_GC[..., None] - labels_GCV
+    real_GC = targets_GC != PAD_ID
+    return loss_GC * real_GC, d_logits_GCV * real_GC[..., None]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+def _summed(*arguments: Any) -> jax.Array:
+    return _summed_with_gradients(*arguments)[0]  # The compiler removes the unused gradients.
+
+
+def _summed_with_gradients(
+    states_NGCD: jax.Array,
+    table_VD: jax.Array,
+    bias_V: jax.Array | None,
+    targets_NGC: jax.Array,
+    smoothing: float,
+    runtime: Runtime,
+) -> tuple[jax.Array, Any]:
+    table_VD = runtime.constrain(table_VD.astype(runtime.dtype), "vocab", None)
+
+    # The sums stay apart by group, so that devices exchange them once, after the loop.
+    def add_chunk(sums: Any, chunk: Any) -> tuple[Any, tuple[jax.Array, jax.Array]]:
+        (d_table_GVD, d_bias_GV), (states_GCD, targets_GC) = sums, chunk
+        loss_GC, d_logits_GCV = _chunk_loss(
+            states_GCD, table_VD, bias_V, targets_GC, smoothing, runtime
+        )
+        d_bias_GV = runtime.constrain(d_bias_GV + d_logits_GCV.sum(1), "rows", "vocab")
+        d_logits_GCV = d_logits_GCV.astype(runtime.dtype)
+        d_table_GVD += _einsum_fp32("gcv,gcd->gvd", d_logits_GCV, states_GCD)
+        d_table_GVD = runtime.constrain(d_table_GVD, "rows", "vocab", None)
+        d_states_GCD = runtime.constrain(d_logits_GCV @ table_VD, "rows", None, None)
+        return (d_table_GVD, d_bias_GV), (loss_GC, d_states_GCD)
+
+    zeros_GVD = jnp.zeros((targets_NGC.shape[1], *table_VD.shape))
+    (d_table_GVD, d_bias_GV), (loss_NGC, d_states_NGCD) = jax.lax.scan(
+        add_chunk, (zeros_GVD, zeros_GVD[..., 0]), (states_NGCD, targets_NGC)
+    )
+    d_bias_V = None if bias_V is None else d_bias_GV.sum(0)
+    return loss_NGC.sum(), (d_states_NGCD, d_table_GVD.sum(0), d_bias_V)
+
+
+def _scale_gradients(_smoothing: float, _runtime: Runtime, gradients: Any, scale: jax.Array) -> Any:
+    return *jax.tree.map(lambda x: (x * scale).astype(x.dtype), gradients), None
+
+
+_summed.defvjp(_summed_with_gradients, _scale_gradients)

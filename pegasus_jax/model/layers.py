@@ -1,0 +1,62 @@
+"""The small parts of the Transformer. They keep fp32 weights and compute in their input's type.
+
+Shape suffixes: B rows, T tokens, S tokens attended to, D hidden, F feed-forward, H heads,
+K a head's width, V vocabulary.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from pegasus_jax.model.config import ModelConfig
+from pegasus_jax.model.runtime import Runtime
+
+
+class Dense(nnx.Module):
+    def __init__(self, fan_in: int, fan_out: int, rngs: nnx.Rngs, *, bias: bool = True) -> None:
+        initializer = jax.nn.initializers.glorot_uniform()
+        self.kernel = nnx.Param(initializer(rngs.params(), (fan_in, fan_out)))
+        self.bias = nnx.Param(jnp.zeros(fan_out)) if bias else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = x @ self.kernel[...].astype(x.dtype)
+        return y if self.bias is None else y + self.bias[...].astype(x.dtype)
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        self.epsilon = config.layer_norm_epsilon
+        self.scale = nnx.Param(jnp.ones(config.hidden_size))
+        self.bias = nnx.Param(jnp.zeros(config.hidden_size))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        centred = x.astype(jnp.float32) - x.mean(-1, jnp.float32, keepdims=True)
+        variance = jnp.square(centred).mean(-1, keepdims=True)
+        normal = centred * jax.lax.rsqrt(variance + self.epsilon)
+        return (normal * self.scale[...] + self.bias[...]).astype(x.dtype)
+
+
+class FeedForward(nnx.Module):
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        self.norm = LayerNorm(config)
+        self.expand = Dense(config.hidden_size, config.ffn_size, rngs)
+        self.contract = Dense(config.ffn_size, config.hidden_size, rngs)
+
+    def __call__(self, x_BTD: jax.Array, runtime: Runtime) -> jax.Array:
+        x_BTF = runtime.constrain(self.expand(self.norm(x_BTD)), "rows", None, "ffn")
+        x_BTF = runtime.dropout(jax.nn.relu(x_BTF), shared_axis=1)
+        return add_residual(x_BTD, self.contract(x_BTF), runtime)
+
+
+def add_residual(x_BTD: jax.Array, update_BTD: jax.Array, runtime: Runtime) -> jax.Array:
+    update_BTD = runtime.constrain(update_BTD, "rows", None, None)
+    return x_BTD + runtime.dropout(update_BTD, shared_axis=1)
+
+
+def sinusoids(config: ModelConfig, length: int) -> jax.Array:
+    """A (length, hidden) table, made on the host: fp32 angles lose digits at late positions."""
+    half = config.hidden_size // 2
+    span = half if config.position_frequencies == "transformers" else half - 1
+    angles = np.outer(np.arange(length), 10000.0 ** (-np.arange(half) / span))
+    return jnp.asarray(np.concatenate([np.sin(angles), np.cos(angles)], axis=1), jnp.float32)

@@ -1,0 +1,40 @@
+"""The losses of a packed batch: the decoder's, the encoder's MLM loss, or both.
+
+A batch holds int32 (rows, length) arrays: `inputs`, `input_segments` and `input_positions`; the
+same three for `targets`, unless MLM runs alone; and perhaps `mlm_targets`, aligned with `inputs`.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from pegasus_jax.model.cross_entropy import summed_cross_entropy
+from pegasus_jax.model.runtime import Runtime
+from pegasus_jax.model.transformer import Transformer
+from pegasus_jax.text.ids import PAD_ID
+
+Batch = dict[str, jax.Array]
+
+
+def predicted_tokens(batch: Batch) -> dict[str, jax.Array]:
+    """The number of tokens in each of the batch's losses, by feature."""
+    features = batch.keys() & {"targets", "mlm_targets"}
+    return {feature: jnp.sum(batch[feature] != PAD_ID) for feature in sorted(features)}
+
+
+def summed_losses(
+    model: Transformer, batch: Batch, smoothing: float, runtime: Runtime
+) -> dict[str, jax.Array]:
+    """Each of the batch's losses, summed over its tokens, by feature."""
+    input_segments = batch["input_segments"]
+    encoded = model.encode(batch["inputs"], input_segments, batch["input_positions"], runtime)
+    states = {}
+    if "mlm_targets" in batch:
+        states["mlm_targets"] = encoded
+    if "targets" in batch:
+        targets = batch["targets"], batch["target_segments"], batch["target_positions"]
+        states["targets"] = model.decode(*targets, encoded, input_segments, runtime)
+    table, bias = model.output_weights(runtime)
+    return {
+        feature: summed_cross_entropy(x_BTD, table, bias, batch[feature], smoothing, runtime)
+        for feature, x_BTD in states.items()
+    }

@@ -1,0 +1,41 @@
+"""How one pass through the model runs: the compute settings, resolved for a mesh."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from pegasus_jax import sharding
+from pegasus_jax.model.config import ComputeConfig
+from pegasus_jax.model.dropout import Dropout
+
+
+@dataclass(frozen=True)
+class Runtime:
+    mesh: Mesh
+    dtype: jnp.dtype
+    remat: str
+    scan_layers: bool
+    loss_chunk_tokens: int
+    dropout: Dropout = field(default_factory=Dropout)
+
+    @classmethod
+    def resolve(cls, compute: ComputeConfig, mesh: Mesh) -> Self:
+        # Not the default backend: a CPU host may be compiling for a TPU.
+        on_cpu = mesh.devices.flat[0].platform == "cpu"
+        dtype, remat, chunk = ("float32", "none", 256) if on_cpu else ("bfloat16", "full", 2048)
+        return cls(
+            mesh=mesh,
+            dtype=jnp.dtype(dtype if compute.dtype == "auto" else compute.dtype),
+            remat=remat if compute.remat == "auto" else compute.remat,
+            scan_layers=compute.scan_layers,
+            loss_chunk_tokens=compute.loss_chunk_tokens or chunk,
+        )
+
+    def with_dropout(self, rate: float, key: jax.Array | None) -> Self:
+        return replace(self, dropout=Dropout(rate, key))
+
+    def constrain(self, x: jax.Array, *axes: str | None) -> jax.Array:
+        return sharding.constrain(x, self.mesh, *axes)

@@ -1,0 +1,168 @@
+"""The PEGASUS encoder-decoder. Shapes are as in layers.py.
+
+Attribute names are the weights' names in a checkpoint: renaming one changes the format.
+"""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from pegasus_jax.model.attention import (
+    ATTENTION_OUTPUT,
+    Cache,
+    CrossAttention,
+    KeysValues,
+    Mask,
+    SegmentMask,
+    SelfAttention,
+)
+from pegasus_jax.model.config import ModelConfig
+from pegasus_jax.model.layers import FeedForward, LayerNorm, sinusoids
+from pegasus_jax.model.runtime import Runtime
+from pegasus_jax.text.ids import PAD_ID
+
+REMAT_POLICIES = {
+    "save_matmuls": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    "save_attention": jax.checkpoint_policies.save_only_these_names(ATTENTION_OUTPUT),
+    "full": jax.checkpoint_policies.nothing_saveable,
+}
+
+
+class EncoderLayer(nnx.Module):
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        self.self_attention = SelfAttention(config, rngs)
+        self.feed_forward = FeedForward(config, rngs)
+
+    def __call__(self, x_BTD: jax.Array, mask: Mask, runtime: Runtime) -> jax.Array:
+        x_BTD, _ = self.self_attention(x_BTD, mask, runtime)
+        return self.feed_forward(x_BTD, runtime)
+
+
+class DecoderLayer(nnx.Module):
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        self.self_attention = SelfAttention(config, rngs)
+        self.cross_attention = CrossAttention(config, rngs)
+        self.feed_forward = FeedForward(config, rngs)
+
+    def __call__(
+        self,
+        x_BTD: jax.Array,
+        mask: Mask,
+        memory: KeysValues,
+        memory_mask: Mask,
+        runtime: Runtime,
+        cache: Cache | None = None,
+    ) -> tuple[jax.Array, Cache | None]:
+        x_BTD, cache = self.self_attention(x_BTD, mask, runtime, cache)
+        x_BTD = self.cross_attention(x_BTD, memory, memory_mask, runtime)
+        return self.feed_forward(x_BTD, runtime), cache
+
+
+Layer = TypeVar("Layer", EncoderLayer, DecoderLayer)
+
+
+class Stack(nnx.Module, Generic[Layer]):
+    """Layers whose weights are stacked on a leading axis, then a norm."""
+
+    def __init__(self, kind: type[Layer], depth: int, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        keys = jax.random.split(rngs.params(), depth)
+        self.depth = depth
+        self.layers: Layer = nnx.vmap(lambda key: kind(config, nnx.Rngs(key)))(keys)
+        self.final_norm = LayerNorm(config)
+
+    def __call__(
+        self,
+        x_BTD: jax.Array,
+        apply_layer: Callable[[Layer, jax.Array, Runtime], jax.Array],
+        runtime: Runtime,
+    ) -> jax.Array:
+        def advance(x_BTD: jax.Array, layer_and_key: Any) -> tuple[jax.Array, None]:
+            layer, key = layer_and_key
+            return apply_layer(layer, x_BTD, runtime.with_dropout(runtime.dropout.rate, key)), None
+
+        if runtime.remat != "none":
+            policy = REMAT_POLICIES[runtime.remat]
+            advance = jax.checkpoint(advance, policy=policy, prevent_cse=not runtime.scan_layers)
+        stacked = (self.layers, runtime.dropout.split(self.depth))
+        if runtime.scan_layers:
+            x_BTD, _ = jax.lax.scan(advance, x_BTD, stacked)
+        else:
+            for layer_and_key in unstack(stacked):
+                x_BTD, _ = advance(x_BTD, layer_and_key)
+        return self.final_norm(x_BTD)
+
+
+class Transformer(nnx.Module):
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        shape = (config.vocab_size, config.hidden_size)
+        self.config = config
+        self.embedding = nnx.Param(jax.random.normal(rngs.params(), shape) * shape[1] ** -0.5)
+        self.logit_bias = nnx.Param(jnp.zeros(config.vocab_size)) if config.logit_bias else None
+        self.encoder = Stack(EncoderLayer, config.encoder_layers, config, rngs)
+        self.decoder = Stack(DecoderLayer, config.decoder_layers, config, rngs)
+
+    def encode(
+        self, ids_BT: jax.Array, segments_BT: jax.Array, positions_BT: jax.Array, runtime: Runtime
+    ) -> jax.Array:
+        mask = SegmentMask(segments_BT, segments_BT)
+        x_BTD = self._look_up(ids_BT, runtime)
+        x_BTD = self._add_positions(x_BTD, positions_BT, ids_BT.shape[1], runtime)
+        return self.encoder(x_BTD, lambda layer, x, runtime: layer(x, mask, runtime), runtime)
+
+    def decode(
+        self,
+        targets_BT: jax.Array,
+        segments_BT: jax.Array,
+        positions_BT: jax.Array,
+        encoded_BSD: jax.Array,
+        input_segments_BS: jax.Array,
+        runtime: Runtime,
+    ) -> jax.Array:
+        """The states that predict each target from those before it in its segment."""
+        mask = SegmentMask(segments_BT, segments_BT, causal=True)
+        memory_mask = SegmentMask(segments_BT, input_segments_BS)
+
+        def apply_layer(layer: DecoderLayer, x_BTD: jax.Array, runtime: Runtime) -> jax.Array:
+            memory = layer.cross_attention.keys_values(encoded_BSD, runtime)
+            return layer(x_BTD, mask, memory, memory_mask, runtime)[0]
+
+        previous_BT = jnp.roll(targets_BT, 1, axis=1)
+        x_BTD = self.embed_previous(previous_BT, positions_BT, targets_BT.shape[1], runtime)
+        return self.decoder(x_BTD, apply_layer, runtime)
+
+    def embed_previous(
+        self, previous_BT: jax.Array, positions_BT: jax.Array, length: int, runtime: Runtime
+    ) -> jax.Array:
+        """The decoder's input, with the start token at position 0. Positions are below `length`."""
+        first_BT = positions_BT == 0
+        x_BTD = self._look_up(jnp.where(first_BT, PAD_ID, previous_BT), runtime)
+        if self.config.start_token == "zero":
+            x_BTD = jnp.where(first_BT[..., None], 0, x_BTD)
+        return self._add_positions(x_BTD, positions_BT, length, runtime)
+
+    def output_weights(self, runtime: Runtime) -> tuple[jax.Array, jax.Array | None]:
+        """The table and the bias that turn states into logits."""
+        return self._whole_table(runtime), None if self.logit_bias is None else self.logit_bias[...]
+
+    def _whole_table(self, runtime: Runtime) -> jax.Array:
+        return runtime.constrain(self.embedding[...], None, None)
+
+    def _look_up(self, ids_BT: jax.Array, runtime: Runtime) -> jax.Array:
+        x_BTD = self._whole_table(runtime)[ids_BT]
+        return x_BTD.astype(jnp.float32) * self.config.hidden_size**0.5
+
+    def _add_positions(
+        self, x_BTD: jax.Array, positions_BT: jax.Array, length: int, runtime: Runtime
+    ) -> jax.Array:
+        x_BTD = (x_BTD + sinusoids(self.config, length)[positions_BT]).astype(runtime.dtype)
+        return runtime.dropout(runtime.constrain(x_BTD, "rows", None, None), shared_axis=1)
+
+
+def unstack(stacked: Any) -> list[Any]:
+    """One tree for each index of the leading axis."""
+    leaves, structure = jax.tree.flatten(stacked)
+    columns = [jnp.unstack(leaf) for leaf in leaves]
+    return [structure.unflatten(row) for row in zip(*columns, strict=True)]

@@ -1,0 +1,83 @@
+"""Weights as a plain nested dict of fp32 arrays: their shapes, shardings and first values."""
+
+import functools
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh
+
+from pegasus_jax.model.config import ModelConfig
+from pegasus_jax.model.transformer import Transformer
+from pegasus_jax.sharding import LogicalAxes, constrain, stored_sharding
+
+Weights = dict[str, Any]
+
+# By the end of a matrix's name. Vectors are too small to be worth splitting.
+MATRIX_AXES: dict[tuple[str, ...], LogicalAxes] = {
+    ("embedding",): (None, "stored_embedding"),
+    ("query", "kernel"): (None, "stored_hidden", "heads"),
+    ("key", "kernel"): (None, "stored_hidden", "heads"),
+    ("value", "kernel"): (None, "stored_hidden", "heads"),
+    ("output", "kernel"): (None, "heads", "stored_hidden"),
+    ("expand", "kernel"): (None, "stored_hidden", "ffn"),
+    ("contract", "kernel"): (None, "ffn", "stored_hidden"),
+}
+
+
+def abstract_weights(config: ModelConfig, mesh: Mesh | None = None) -> Weights:
+    def describe(path: jax.tree_util.KeyPath, leaf: Any) -> jax.ShapeDtypeStruct:
+        axes = _matrix_axes(path) or (None,) * leaf.ndim
+        sharding = None if mesh is None else stored_sharding(mesh, axes, leaf.shape)
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+    return jax.tree.map_with_path(describe, _weights_of(_abstract_model(config)))
+
+
+def shardings_of(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, tree)
+
+
+def init_weights(config: ModelConfig, mesh: Mesh, seed: int) -> Weights:
+    """Each device draws only its own shard, and the values are the same on every mesh."""
+
+    def draw() -> Weights:
+        return _weights_of(Transformer(config, nnx.Rngs(seed)))
+
+    return jax.jit(draw, out_shardings=shardings_of(abstract_weights(config, mesh)))()
+
+
+def count_parameters(config: ModelConfig) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(abstract_weights(config)))
+
+
+def bind(config: ModelConfig, weights: Weights) -> Transformer:
+    """The model that computes with these weights."""
+    graph, _ = nnx.split(_abstract_model(config))
+    return nnx.merge(graph, weights)
+
+
+def gather_matrices(weights: Weights, mesh: Mesh, dtype: jax.typing.DTypeLike) -> Weights:
+    """Casts the matrices and undoes their fsdp sharding, ahead of a loop that reads them often."""
+
+    def gather(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
+        axes = _matrix_axes(path)
+        if axes is None:
+            return leaf
+        kept = [axis if axis in ("heads", "ffn") else None for axis in axes]
+        return constrain(leaf.astype(dtype), mesh, *kept)
+
+    return jax.tree.map_with_path(gather, weights)
+
+
+@functools.cache
+def _abstract_model(config: ModelConfig) -> Transformer:
+    return nnx.eval_shape(lambda: Transformer(config, nnx.Rngs(0)))
+
+
+def _weights_of(model: Transformer) -> Weights:
+    return nnx.to_pure_dict(nnx.state(model))
+
+
+def _matrix_axes(path: jax.tree_util.KeyPath) -> LogicalAxes | None:
+    return MATRIX_AXES.get(tuple(entry.key for entry in path[-2:]))
