@@ -42,7 +42,7 @@ class EncodingCensus:
     """Tells UTF-8 from Windows-1252 by a majority of the characters outside ASCII."""
 
     def __init__(self) -> None:
-        self._decoder = codecs.getincrementaldecoder(UTF_8)("surrogateescape")
+        self._decoder = codecs.getincrementaldecoder(UTF_8)("replace")
         self._valid = self._invalid = self._in_runs = 0
 
     def add(self, chunk: bytes) -> None:
@@ -52,10 +52,10 @@ class EncodingCensus:
         text = self._decoder.decode(chunk, final=not chunk)
         if text.isascii():
             return
-        escaped_bytes = len(text.encode(UTF_8, "replace")) - len(text.encode(UTF_8, "ignore"))
-        self._valid += len(text) - _ascii_count(text) - escaped_bytes
-        if escaped_bytes:
-            self._invalid += escaped_bytes
+        invalid = text.count("\ufffd") - chunk.count("\ufffd".encode())
+        self._valid += len(text) - _ascii_count(text) - invalid
+        self._invalid += invalid
+        if invalid:
             self._in_runs += sum(len(run[0]) for run in _HIGH_BYTE_RUN.finditer(chunk))
 
     def verdict(self) -> str:

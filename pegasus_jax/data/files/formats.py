@@ -82,5 +82,5 @@ def choose_fields(
     if seen is not None:
         raise fields.not_found(source.name, seen)
     if problem:
-        raise UserError(f"{problem}. Save the file again as records with named fields.")
+        raise UserError(f"{problem}. Mend that, or save the file again.")
     return found

@@ -57,9 +57,10 @@ class JsonValues(JsonLines):
             try:
                 content = window.take_value()
             except Unreadable as cause:
-                raise UserError(f"{source.name}, record {line}: {cause}. Mend it.") from None
-            is_large = len(content) > MAX_RECORD_BYTES
-            yield RawRecord(start, line, Unreadable(TOO_LARGE) if is_large else content)
+                raise UserError(
+                    f"{source.name}, record {line}: {cause}. Mend or remove that record."
+                ) from None
+            yield RawRecord(start, line, content)
             line += 1
         if self.in_array and not first:
             raise UserError(f"{source.name} ends before its JSON array does. Copy it again.")
@@ -102,6 +103,8 @@ class _Window:
                 if not (is_cut and self._grow()):
                     raise _not_json(error) from None
                 continue
+            if end - self._at > MAX_RECORD_BYTES:
+                raise Unreadable(TOO_LARGE)
             if end + _LOOKAHEAD <= len(self._text) or not self._grow():
                 content = self._text[self._at : end].encode("latin-1")
                 self._move_to(end)

@@ -77,6 +77,9 @@ class _StandardFile(io.RawIOBase):
     def __init__(self, file: Any) -> None:
         self._file = file
 
+    def readable(self) -> bool:
+        return True
+
     def read(self, size: int = -1) -> bytes:
         return self._file.read(size)
 

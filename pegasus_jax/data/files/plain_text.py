@@ -8,7 +8,7 @@ from pegasus_jax.data.files.encoding import decode
 from pegasus_jax.data.files.fields import Fields
 from pegasus_jax.data.files.formats import Detected, Format
 from pegasus_jax.data.files.records import MAX_RECORD_BYTES, TOO_LARGE, RawRecord, Unreadable
-from pegasus_jax.data.files.source import Line, Source
+from pegasus_jax.data.files.source import BLANKS, Line, Source
 from pegasus_jax.errors import UserError
 
 _SAMPLE_LINES = 10_000
@@ -44,7 +44,8 @@ class PlainText(Format):
                 return
 
     def parse(self, content: bytes, encoding: str) -> list[str]:
-        return [decode(content, encoding).removeprefix("\ufeff").rstrip()]
+        lines = (decode(line.rstrip(BLANKS), encoding) for line in content.splitlines())
+        return ["\n".join(lines).removeprefix("\ufeff").rstrip("\n")]
 
     def _rest_of_document(self, lines: Iterator[Line]) -> Iterator[Line]:
         if self.unit == "paragraph":

@@ -42,8 +42,12 @@ class Table(Format):
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
         fresh = source.lines(offset, line)
         returned: deque[Line] = deque()
-        lines = iter(lambda: returned.popleft() if returned else next(fresh, None), None)
-        for first in lines:
+
+        def next_line() -> Line | None:
+            return returned.popleft() if returned else next(fresh, None)
+
+        while first := next_line():
+            lines = iter(next_line, None)
             taken: list[Line] = []
             content: list[str] | Unreadable
             try:
@@ -91,7 +95,7 @@ class Table(Format):
 def detect_table(source: Source, fields: Fields, start: int, usual: str = ",") -> Detected:
     """Finds the header, below any title. `usual` is the delimiter that the file's name implies."""
     delimiters = [usual, *_DELIMITERS]
-    widest: list[str] = []
+    likely_header: list[str] = []
     follows_blank = False
     for line in source.first_lines(start, _HEADER_LINES):
         if hint := _EXCEL_HINT.match(line.text):
@@ -103,12 +107,13 @@ def detect_table(source: Source, fields: Fields, start: int, usual: str = ",") -
         named = [cell for cell in cells if cell.strip()]
         names = fields.find(cells)
         # Under a header that lacks the field, a row might hold a cell that reads "text".
-        could_be_data = len(widest) >= max(2, len(named)) and not follows_blank
+        could_be_data = len(likely_header) >= max(2, len(named)) and not follows_blank
         if names and (len(names) > 1 or not could_be_data):
             return _table_under(line, cells, names, delimiter, source)
-        widest = max(widest, named, key=len) if len(widest) < 2 else widest
+        if len(likely_header) < 2:  # A row of one cell may be a title.
+            likely_header = max(likely_header, named, key=len)
         follows_blank = not named
-    raise fields.not_found(source.name, widest)
+    raise fields.not_found(source.name, likely_header)
 
 
 def detect_unnamed_table(source: Source, fields: Fields, start: int) -> Detected | None:
