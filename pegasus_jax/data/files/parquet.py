@@ -106,7 +106,7 @@ def _open(source: Source) -> Iterator[Any]:
                 pre_buffer=False,
                 page_checksum_verification=True,
             )
-        except (pyarrow.ArrowException, OSError) as error:
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
             raise UserError(
                 f"Cannot read {source.name} as Parquet ({str(error).strip()}). If it is cut short "
                 "or damaged, copy it again."

@@ -150,6 +150,7 @@ def zipped(member):
         ("a.tfrecord-00001-of-00002", b"Not found", "named as TFRecord"),
         ("a.jsonl.gz", gzip.compress(jsonl(records(PAIRS)).encode())[:-20], "gzip.*cut short"),
         ("a.parquet", parquet(records(PAIRS))[:-20], "as Parquet.*cut short"),
+        ("a.parquet", parquet(records(PAIRS)).replace(b"summary", b"summ\x82ry"), "as Parquet"),
         ("a.tfrecord", tfrecord(records(PAIRS))[:-2], "damaged at record 3"),
         ("a.tfrecord", tfrecord(records(PAIRS)) + b"x" * 40, "damaged at record 4"),
         ("a.txt", "Rain.".encode("utf-16")[:-1], "damaged UTF-16"),
