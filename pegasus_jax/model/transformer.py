@@ -165,4 +165,4 @@ def unstack(stacked: Any) -> list[Any]:
     """One tree for each index of the leading axis."""
     leaves, structure = jax.tree.flatten(stacked)
     columns = [jnp.unstack(leaf) for leaf in leaves]
-    return [structure.unflatten(row) for row in zip(*columns, strict=True)]
+    return [jax.tree.unflatten(structure, row) for row in zip(*columns, strict=True)]

@@ -1,0 +1,40 @@
+"""Searches in plain Python, over a function from a prefix to the next log-probabilities."""
+
+import numpy as np
+
+END = 1
+
+
+def score(tokens, log_probability, alpha):
+    return log_probability / ((5 + len(tokens)) / 6) ** alpha
+
+
+def greedy(predict, max_length, alpha):
+    tokens, total = [], 0.0
+    while len(tokens) < max_length and END not in tokens:
+        following = predict(tokens)
+        tokens, total = [*tokens, int(following.argmax())], total + following.max()
+    return tokens, score(tokens, total, alpha)
+
+
+def beam(predict, max_length, alpha, size):
+    """Never stops early. With a size of None it keeps everything, and so is exhaustive."""
+    alive, finished = [([], 0.0)], []
+    for length in range(1, max_length + 1):
+        candidates = [
+            ([*tokens, token], total + value)
+            for tokens, total in alive
+            for token, value in enumerate(predict(tokens))
+            if value > -np.inf
+        ]
+        candidates = sorted(candidates, key=lambda x: -x[1])[: size and 2 * size]
+        finished += [x for x in candidates if x[0][-1] == END or length == max_length]
+        alive = [x for x in candidates if x[0][-1] != END][:size]
+    return max(((x[0], score(*x, alpha)) for x in finished), key=lambda x: x[1])
+
+
+def assert_matches(results, expected):
+    tokens, scores = results
+    padded = [ids + [0] * (tokens.shape[1] - len(ids)) for ids, _ in expected]
+    np.testing.assert_array_equal(tokens, padded)
+    np.testing.assert_allclose(scores, [value for _, value in expected], rtol=1e-5)

@@ -1,0 +1,132 @@
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from pegasus_jax.decoding.config import DecodingConfig
+from pegasus_jax.decoding.decode import make_decoder
+from pegasus_jax.errors import UserError
+from pegasus_jax.model.config import ComputeConfig
+from tests.decoding import oracle
+from tests.model import reference
+from tests.model.support import (
+    BIASED,
+    RELEASED,
+    compile_quickly,
+    mesh_of,
+    pack,
+    random_examples,
+    random_weights,
+    run,
+)
+
+EXAMPLES = random_examples(7)
+INPUTS = pack(EXAMPLES, rows=8)["inputs"]
+
+
+def weights_for(model):
+    """Weights under which summaries vary, and some end early."""
+    weights = random_weights(model)
+    weights["embedding"][1] = 1.2 * weights["embedding"][105:].mean(0)
+    decoder = weights["decoder"]["layers"]
+    for block in ("self_attention", "cross_attention"):
+        decoder[block]["output"]["kernel"] *= 4
+    if model.logit_bias:
+        weights["logit_bias"][1] = 1.5
+    return weights
+
+
+def uncached(model, weights, inputs, config):
+    def predict(tokens):
+        following = reference.log_probabilities(weights, model, inputs, tokens)[-1]
+        following[[0, *range(2, 105)]] = -np.inf
+        if len(tokens) + 1 < config.min_length:
+            following[1] = -np.inf
+        return following
+
+    if config.beam_size == 1:
+        return oracle.greedy(predict, config.max_length, config.alpha)
+    return oracle.beam(predict, config.max_length, config.alpha, config.beam_size)
+
+
+@functools.cache
+def decoder(model, config, shape):
+    jitted = make_decoder(model, ComputeConfig(), config, mesh_of(*shape))
+    return compile_quickly(jitted, weights_for(model), INPUTS)
+
+
+BEAM = DecodingConfig(beam_size=3, alpha=2.0, max_length=6, min_length=3)
+
+
+@pytest.mark.parametrize(
+    ("model", "config", "shape"),
+    [
+        (BIASED, DecodingConfig(max_length=9), (1, 1, 1)),
+        (RELEASED, DecodingConfig(max_length=9), (1, 8, 1)),
+        (RELEASED, DecodingConfig(beam_size=4, max_length=6, min_length=6), (1, 1, 1)),
+        (BIASED, BEAM, (2, 2, 2)),
+    ],
+)
+def test_cached_decoding_equals_uncached_numpy(model, config, shape):
+    weights = weights_for(model)
+    expected = [uncached(model, weights, example["inputs"], config) for example in EXAMPLES]
+    assert len({tuple(tokens) for tokens, _ in expected}) > 2
+    results = decoder(model, config, shape)(weights, INPUTS)
+    assert all(x.is_fully_replicated for x in results)
+    oracle.assert_matches(results, [*expected, ([], 0)])
+
+
+@pytest.mark.parametrize(("favourite", "length"), [(0, None), (2, None), (104, None), (1, 3)])
+def test_special_ids_and_an_early_end_are_ruled_out_however_likely(favourite, length):
+    weights = weights_for(BIASED)
+    weights["logit_bias"][favourite] = 30
+    tokens, _ = jax.device_get(decoder(BIASED, BEAM, (2, 2, 2))(weights, INPUTS))
+    for row in tokens[:7]:
+        *text, last = np.trim_zeros(row, "b")
+        assert min(text) >= 105
+        assert last == 1 or (last >= 105 and len(text) == 5)
+        assert length in (None, len(text) + 1)
+
+
+def test_a_summary_depends_on_neither_its_neighbours_nor_its_padding():
+    weights = weights_for(BIASED)
+    tokens, scores = jax.device_get(decoder(BIASED, BEAM, (2, 2, 2))(weights, INPUTS))
+    alone = make_decoder(BIASED, ComputeConfig(), BEAM, mesh_of())
+    wide = np.pad(INPUTS, [(0, 0), (0, 5)])
+    alone = compile_quickly(alone, weights, wide[:1])
+    for row in range(8):
+        own_tokens, own_scores = alone(weights, wide[row : row + 1])
+        np.testing.assert_array_equal(own_tokens[0], tokens[row])
+        assert own_scores[0] == pytest.approx(scores[row], rel=1e-5)
+
+
+def test_no_device_gathers_the_logits_of_all_rows():
+    program = decoder(BIASED, BEAM, (2, 2, 2)).as_text()
+    assert re.search(r"f32\[(6|2,3),131\]", program)
+    assert not re.search(r"f32\[(24|8,3),131\]", program)
+
+
+def test_bfloat16_scores_are_close():
+    config, weights = DecodingConfig(beam_size=3, max_length=3), weights_for(BIASED)
+    _, scores = run(
+        make_decoder(BIASED, ComputeConfig("bfloat16"), config, mesh_of()), weights, INPUTS
+    )
+    expected = [uncached(BIASED, weights, example["inputs"], config)[1] for example in EXAMPLES]
+    np.testing.assert_allclose(scores[:7], expected, rtol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"beam_size": 0}, "--beam-size is 0"),
+        ({"alpha": -1.0}, "Decoding.alpha is -1"),
+        ({"max_length": 0}, "Decoding.max_length is 0"),
+        ({"min_length": -1}, "Decoding.min_length is -1"),
+        ({"min_length": 9, "max_length": 8}, "is above Decoding.max_length"),
+    ],
+)
+def test_bad_settings_are_refused(settings, message):
+    with pytest.raises(UserError, match=message):
+        DecodingConfig(**settings)

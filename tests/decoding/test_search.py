@@ -1,0 +1,86 @@
+"""Search on toy problems, where each prefix has its own random distribution."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pegasus_jax.decoding.search import beam_search, greedy_search
+from tests.decoding import oracle
+from tests.model.reference import log_softmax
+from tests.model.support import run
+
+ROWS, VOCAB, LENGTH = 40, 5, 4
+WANTED = np.ones(ROWS, bool)
+
+# Indexed by row, by the prefix read as a number in base VOCAB, and by the next token.
+TABLE = log_softmax(
+    np.random.default_rng(0).normal([-np.inf, -1, 0, 0, 0], 1, (ROWS, VOCAB ** (LENGTH - 1), VOCAB))
+)
+
+
+def toy_step(prefixes, _position, tokens, parents):
+    prefixes = jnp.take_along_axis(prefixes, parents, axis=1) * VOCAB + tokens
+    return jnp.asarray(TABLE)[jnp.arange(ROWS)[:, None], prefixes], prefixes
+
+
+def predict(row, tokens):
+    return TABLE[row, int("".join(map(str, [0, *tokens])), VOCAB)]
+
+
+def expected(search, *settings):
+    return [search(functools.partial(predict, row), LENGTH, *settings) for row in range(ROWS)]
+
+
+def search_with(step, state, wanted, max_length, alpha, size):
+    if size == 1:
+        return greedy_search(step, state, wanted, max_length, alpha)
+    return beam_search(step, state, wanted, max_length, alpha, size)
+
+
+def search_toy(alpha, size):
+    prefixes = np.zeros((ROWS, size), np.int32)
+    return run(lambda: search_with(toy_step, prefixes, WANTED, LENGTH, alpha, size))
+
+
+@pytest.mark.parametrize("alpha", [0.0, 0.8, 3.0])
+def test_a_wide_beam_equals_exhaustive_search(alpha):
+    best = expected(oracle.beam, alpha, None)
+    assert {tokens[-1] == oracle.END for tokens, _ in best} == {True, False}
+    oracle.assert_matches(search_toy(alpha, size=54), best)
+
+
+def test_a_narrow_beam_equals_plain_beam_search():
+    best = expected(oracle.beam, 2.0, 2)
+    assert best != expected(oracle.beam, 2.0, None)
+    oracle.assert_matches(search_toy(2.0, size=2), best)
+
+
+def test_greedy_takes_the_likeliest_token_each_time():
+    oracle.assert_matches(search_toy(0.8, size=1), expected(oracle.greedy, 0.8))
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_search_stops_once_nothing_can_improve(size):
+    # Only the first row is wanted, and it all but surely ends at once. The second would never end.
+    def step(state, position, tokens, _parents):
+        jax.debug.callback(lambda position: positions.append(int(position)), position)
+        chances = jnp.array([[0, 0.999, 0.0005, 0.0005], [0, 0, 0.5, 0.5]])
+        return jnp.broadcast_to(jnp.log(chances)[:, None], (*tokens.shape, 4)), state
+
+    positions = []
+    results = search_with(step, None, jnp.array([True, False]), 20, 0.8, size)
+    jax.effects_barrier()
+    oracle.assert_matches(results, [([1], np.log(np.float32(0.999))), ([], 0)])
+    assert positions == [0]
+
+
+def test_search_goes_on_while_the_length_penalty_could_reward_a_longer_summary():
+    def step(state, position, tokens, _parents):
+        chances = jnp.where(position == 0, jnp.array([0, 0.6, 0.4]), jnp.array([0, 0, 1.0]))
+        return jnp.broadcast_to(jnp.log(chances), (*tokens.shape, 3)), state
+
+    results = beam_search(step, None, jnp.array([True]), 7, 1.0, 2)
+    oracle.assert_matches(results, [([2] * 7, np.log(0.4) / 2)])
