@@ -1,1 +1,24 @@
-"""PEGASUS in JAX."""
+"""PEGASUS in JAX. The names below are the whole public API; each loads when first used."""
+
+import importlib
+from typing import Any
+
+_HOMES = {
+    "Preempted": "errors",
+    "SeqioVocabulary": "data.seqio_vocabulary",
+    "Summarizer": "summarizer",
+    "UserError": "errors",
+    "finetune": "api",
+    "output_features": "data.tasks",
+    "pretrain": "api",
+    "register_pretraining_task": "data.tasks",
+    "register_summarization_task": "data.tasks",
+    "score": "metrics.rouge",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

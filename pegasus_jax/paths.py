@@ -10,6 +10,12 @@ from etils import epath
 
 from pegasus_jax.errors import UserError
 
+# Otherwise epath loads TensorFlow to reach Cloud Storage.
+os.environ.setdefault("EPATH_USE_TF", "0")
+# Other hosts write to the same folders, so a remembered listing would be wrong.
+for _protocol in ("gs", "gcs"):
+    fsspec.config.conf.setdefault(_protocol, {}).setdefault("use_listings_cache", False)
+
 Path = epath.Path
 PathLike = str | os.PathLike[str]
 
@@ -42,6 +48,12 @@ def expand(patterns: Iterable[PathLike]) -> list[Path]:
             raise UserError(f"No file matches {os.fspath(pattern)}. Check the path or pattern.")
         files.update(dict.fromkeys(found))
     return [Path(file) for file in files]
+
+
+def revision(path: Path) -> tuple[int, int]:
+    """A value that changes when the file does."""
+    status = path.stat()
+    return status.length, status.mtime if is_remote(path) else os.stat(path).st_mtime_ns
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -78,6 +90,13 @@ def make_folder(path: Path) -> None:
         ) from error
 
 
+def names_in(folder: Path) -> list[str]:
+    if not folder.is_dir():
+        return []
+    # Cloud Storage lists a folder's own placeholder object too.
+    return sorted(child.name for child in folder.iterdir() if child != folder)
+
+
 def _glob(pattern: Path) -> list[Path]:
     if is_remote(pattern):
         return [Path(f"gs://{name}") for name in fsspec.filesystem("gs").glob(str(pattern))]
@@ -88,7 +107,7 @@ def _files_under(path: Path) -> Iterator[Path]:
     if not path.is_dir():
         yield path
         return
-    for child in path.iterdir():
+    for name in names_in(path):
         # Hidden files and markers such as _SUCCESS are not data.
-        if not child.name.startswith((".", "_")):
-            yield from _files_under(child)
+        if not name.startswith((".", "_")) and (path / name).exists():
+            yield from _files_under(path / name)

@@ -1,1 +1,5 @@
-"""Built-in SeqIO tasks."""
+"""The paper's corpora and downstream tasks, registered with SeqIO. Importing reads no data."""
+
+from . import corpora, downstream
+
+__all__ = ["corpora", "downstream"]

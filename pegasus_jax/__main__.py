@@ -1,0 +1,3 @@
+from pegasus_jax.cli.main import run
+
+run()

@@ -1,0 +1,77 @@
+"""Restoring a checkpoint's arrays onto any mesh, and proving that they are the ones saved."""
+
+import hashlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+
+from pegasus_jax import hosts
+from pegasus_jax.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint
+from pegasus_jax.errors import RunError
+
+Tree = dict[str, Any]
+
+# Part of the format. They are even, so each element's weight is odd and any change to it shows.
+_AXIS_FACTORS = np.array([0x9E3779B2, 0x85EBCA76, 0xC2B2AE3E], np.uint32)
+# Faults of the storage service rather than of the checkpoint, in TensorStore's words.
+_PASSING_FAULTS = ("UNAVAILABLE", "PERMISSION_DENIED", "UNAUTHENTICATED", "DEADLINE_EXCEEDED")
+
+
+def restore(checkpoint: Checkpoint, abstract: Tree) -> Tree:
+    """Reads `weights`, or `optimizer` too, as `abstract` shards them. Hosts read their own shards.
+
+    All hosts must call it, and if any finds damage they all raise DamagedCheckpoint.
+    """
+    restored, fault = {}, None
+    handler = ocp.StandardCheckpointHandler()
+    try:
+        for item, tree in abstract.items():
+            restored[item] = handler.restore(
+                checkpoint.path / item, args=ocp.args.StandardRestore(tree)
+            )
+    except Exception as error:  # Orbax and TensorStore raise many kinds, Exception itself too.
+        fault = f"{error.__cause__ or error}"
+    if fault := next(filter(None, hosts.gather(fault)), None):
+        if any(word in fault for word in _PASSING_FAULTS):
+            raise RunError(f"Cannot read {checkpoint.path} just now: {fault}")
+        raise DamagedCheckpoint(checkpoint.path, fault)
+    for name, checksum in checksums(restored).items():
+        if checksum != checkpoint.checksums[name]:
+            raise DamagedCheckpoint(checkpoint.path, f"{name} is not the array that was saved")
+    return restored
+
+
+def checksums(tree: Tree) -> dict[str, int]:
+    """A 32-bit sum of each array, computed where it lies, and the same on every mesh."""
+    sums = _checksums(tree)
+    return {name: int(value) for name, value in named_leaves(jax.device_get(sums)).items()}
+
+
+@jax.jit
+def _checksums(tree: Tree) -> Tree:
+    def checksum(array: jax.Array) -> jax.Array:
+        weight = jnp.ones(array.shape, jnp.uint32)
+        for axis in range(array.ndim):
+            weight += _AXIS_FACTORS[axis] * jax.lax.broadcasted_iota(jnp.uint32, array.shape, axis)
+        return jnp.sum(jax.lax.bitcast_convert_type(array, jnp.uint32) * weight)
+
+    return jax.tree.map(checksum, tree)
+
+
+def digest(weights: Tree) -> str:
+    """SHA-256 of the names, shapes and bytes of weights that one host holds whole."""
+    sha = hashlib.sha256()
+    for name, array in sorted(named_leaves(weights).items()):
+        sha.update(f"{name}{array.shape}".encode())
+        sha.update(np.ascontiguousarray(array, "<f4").data)
+    return sha.hexdigest()
+
+
+def named_leaves(tree: Tree) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }

@@ -1,0 +1,79 @@
+"""Results go to standard output; everything else, and no library's chatter, to standard error."""
+
+import json
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from tqdm import tqdm
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            complain(f"warning: {record.getMessage()}")
+        elif is_first_host():
+            complain(record.getMessage())
+
+
+def set_up() -> None:
+    """Call before JAX or TensorFlow loads. PEGASUS_VERBOSE=1 lets their messages through."""
+    logger = logging.getLogger("pegasus_jax")
+    logger.handlers, logger.propagate = [_Handler()], False
+    logger.setLevel(logging.INFO)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # A terminal may be unable to show a document's text.
+            stream.reconfigure(errors="backslashreplace")
+    if os.environ.get("PEGASUS_VERBOSE"):
+        logging.basicConfig(level=logging.INFO)
+        return
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Its banner ignores the log level.
+    warnings.simplefilter("ignore")
+    for name in ("absl", "asyncio", "tensorflow"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.CRITICAL)
+
+
+def is_first_host() -> bool:
+    jax = sys.modules.get("jax")
+    return not (jax and jax.distributed.is_initialized()) or jax.process_index() == 0
+
+
+def complain(message: str) -> None:
+    try:
+        tqdm.write(message, file=sys.stderr)
+    except OSError:  # A closed terminal or pipe must not stop a run from saving.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+
+
+def show(text: str) -> None:
+    if is_first_host():
+        print(text, flush=True)
+
+
+def show_json(value: Any) -> None:
+    show(json.dumps(value))
+
+
+def show_facts(facts: Mapping[str, Any], *, as_json: bool) -> None:
+    if as_json:
+        show_json(facts)
+        return
+    width = max(map(len, facts))
+    for name, value in facts.items():
+        if isinstance(value, int | float):
+            value = f"{value:,}" if isinstance(value, int) else f"{value:.2f}"
+        show(f"{name:{width}}  {value}")
+
+
+def printable(text: str) -> str:
+    """Text from a document, with no control character left to steer the terminal."""
+    return "".join(
+        f"\\x{ord(char):02x}"
+        if char not in "\n\t" and (char < " " or "\x7f" <= char <= "\x9f")
+        else char
+        for char in text
+    )

@@ -1,0 +1,117 @@
+"""vocab, tasks and preview."""
+
+import logging
+
+from pegasus_jax.cli import console, flags
+from pegasus_jax.cli.flags import Commands, Options
+from pegasus_jax.errors import require
+
+log = logging.getLogger(__name__)
+
+_EVERY_NTH_TEXT_CHECKS_COVERAGE = 20
+
+
+def add_commands(commands: Commands) -> None:
+    parser = flags.add_command(commands, vocab)
+    flags.add_data(parser)
+    parser.add_argument("--size", type=flags.positive, required=True, metavar="N", help="pieces")
+    parser.add_argument("--out", required=True, metavar="FILE", help="the model file to write")
+    parser.add_argument("--type", choices=("unigram", "bpe"), default="unigram")
+    parser.add_argument(
+        "--sample-characters",
+        type=flags.positive,
+        metavar="N",
+        help="the most text to learn from (default: 2,500 a piece, and at least 20 million)",
+    )
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the sample")
+    parser.add_argument("--overwrite", action="store_true", help="replace a different --out")
+    flags.add_json(parser)
+    flags.add_gin(parser)
+
+    parser = flags.add_command(commands, tasks)
+    flags.add_modules(parser)
+    flags.add_json(parser)
+
+    parser = flags.add_command(commands, preview)
+    flags.add_data(parser)
+    flags.add_examples(parser)
+    flags.add_objective(parser)
+    parser.add_argument("--limit", type=flags.positive, default=3, metavar="N", help="examples")
+    flags.bind(parser, "--seed", "Step.seed", "of the masks", type=int)
+    flags.add_json(parser)
+    flags.add_gin(parser)
+
+
+def vocab(options: Options) -> None:
+    """Train a SentencePiece vocabulary on a sample of the data."""
+    from pegasus_jax import config, paths
+
+    run = config.load(*flags.gin_inputs(options))
+    out = paths.as_path(options.out)
+    require(not out.is_dir(), f"--out {options.out} is a folder. Name the file to write.")
+
+    from pegasus_jax.data import registry, sampling, settings
+    from pegasus_jax.text.vocabulary_training import measure_coverage, train_vocabulary
+
+    characters = options.sample_characters or sampling.vocabulary_sample_size(options.size)
+    with settings.use(settings.Settings(run.data)):
+        rates = registry.mixing_rates(registry.find_tasks(pairs=bool(run.data.target_field)))
+        texts = sampling.sample_texts(rates, characters, options.seed)
+    # Coverage is measured on text that the trainer never saw, where there is enough to spare.
+    unseen = texts
+    if len(texts) >= 50 * _EVERY_NTH_TEXT_CHECKS_COVERAGE:
+        unseen = texts[::_EVERY_NTH_TEXT_CHECKS_COVERAGE]
+        del texts[::_EVERY_NTH_TEXT_CHECKS_COVERAGE]
+    paths.make_folder(out.parent)
+    log.info(f"Training {options.size:,} pieces on {sum(map(len, texts)):,} characters.")
+    vocabulary = train_vocabulary(texts, options.size, options.type)
+    require(
+        options.overwrite or not out.exists() or out.read_bytes() == vocabulary.model,
+        f"{options.out} exists already and holds something else. Choose another --out, or pass "
+        "--overwrite.",
+    )
+    paths.write_bytes(out, vocabulary.model)
+
+    coverage = measure_coverage(vocabulary, unseen)
+    if options.json:
+        console.show_json(
+            {
+                "path": str(out),
+                "ids": vocabulary.size,
+                "sha256": vocabulary.digest,
+                "unknown_rate": coverage.unknown_rate,
+                "lost_characters": dict(coverage.lost_characters),
+            }
+        )
+        return
+    lost = ", ".join(f"{char!r} ({count})" for char, count in coverage.lost_characters)
+    console.show(
+        f"Wrote {options.out}: {vocabulary}.\n"
+        f"Unknown tokens: {coverage.unknown_rate:.3%} of {coverage.tokens:,} in "
+        f"{'the sample' if unseen is texts else 'held-out text'}.\n"
+        f"Commonest lost characters: {lost or 'none'}."
+    )
+
+
+def tasks(options: Options) -> None:
+    """List the tasks and mixtures. Reads no data."""
+    from pegasus_jax.data import registry
+
+    registry.import_tasks(vars(options)["Data.modules"] or ())
+    for name in registry.registered_names():
+        kind, source = registry.describe(name)
+        if options.json:
+            console.show_json({"name": name, "kind": kind, "source": source})
+        else:
+            console.show(f"{name:16}{kind:15}{source}")
+
+
+def preview(options: Options) -> None:
+    """Show the examples that training would make, and what is dropped, cut or unknown."""
+    from pegasus_jax import config
+
+    run = config.load(*flags.gin_inputs(options))
+
+    from pegasus_jax.cli.preview import show_preview
+
+    show_preview(run, options.limit, as_json=options.json)

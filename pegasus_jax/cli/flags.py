@@ -1,0 +1,126 @@
+"""Flags that several commands share. Each is shorthand for a gin binding."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pegasus_jax.errors import UserError, require
+
+Commands = argparse._SubParsersAction
+Options = argparse.Namespace
+Parser = argparse.ArgumentParser
+
+OBJECTIVES = "random, lead, ind_orig, ind_uniq, seq_orig, seq_uniq, stochastic, mlm or mlm_gsg"
+
+
+def add_command(commands: Commands, run: Callable[[Options], None], name: str = "") -> Parser:
+    """Names and describes a command after its function."""
+    summary = str(run.__doc__).splitlines()[0]
+    parser = commands.add_parser(
+        name or run.__name__, help=summary, description=run.__doc__, allow_abbrev=False
+    )
+    parser.set_defaults(command=run)
+    return parser
+
+
+def bind(parser: Parser, flag: str, setting: str, text: str, **options: Any) -> None:
+    """A flag that sets one gin setting."""
+    if "action" not in options or options["action"] == "extend":
+        options.setdefault("metavar", "N" if options.get("type") is int else "NAME")
+    parser.add_argument(flag, dest=setting, help=f"{text} [{setting}]", default=None, **options)
+
+
+def add_json(parser: Parser) -> None:
+    parser.add_argument("--json", action="store_true", help="print only JSON on standard output")
+
+
+def add_gin(parser: Parser) -> None:
+    group = parser.add_argument_group("gin", "--gin.NAME=VALUE sets any setting.")
+    many: dict[str, Any] = {"action": "append", "default": []}
+    group.add_argument("--gin_file", metavar="FILE", help="a path, or a built-in file", **many)
+    group.add_argument("--gin_bindings", metavar="BINDING", help="NAME = VALUE", **many)
+
+
+def add_modules(parser: Parser) -> None:
+    text = "a .py file or module that registers tasks"
+    bind(parser, "--module", "Data.modules", text, action="extend", nargs=1, metavar="FILE_OR_NAME")
+
+
+def add_fields(parser: Parser) -> None:
+    bind(parser, "--input-field", "Data.input_field", "the field with the document")
+    text = "in plain text, a document is a file, paragraph or line"
+    bind(parser, "--text-unit", "Data.text_unit", text, metavar="UNIT")
+
+
+def add_data(parser: Parser) -> None:
+    files: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "FILE"}
+    bind(parser, "--data", "Data.files", "files, globs or folders, or tfds:NAME", **files)
+    bind(parser, "--task", "Data.task", "a task or mixture; with --data it reads those files")
+    add_modules(parser)
+    add_fields(parser)
+    bind(parser, "--target-field", "Data.target_field", "the field with the summary")
+    text = "skip and count broken rows"
+    bind(parser, "--skip-bad-rows", "Data.skip_bad_rows", text, action="store_true")
+    bind(parser, "--language", "Data.language", "an ISO 639 code, such as de", metavar="CODE")
+
+
+def add_examples(parser: Parser) -> None:
+    bind(parser, "--vocab", "Data.vocab", "a SentencePiece model", metavar="FILE")
+    add_input_length(parser)
+    bind(parser, "--target-length", "Data.target_length", "tokens in a target row", type=int)
+
+
+def add_input_length(parser: Parser) -> None:
+    bind(parser, "--input-length", "Data.input_length", "tokens in an input row", type=int)
+
+
+def add_objective(parser: Parser) -> None:
+    parser.add_argument("--objective", metavar="NAME", help=OBJECTIVES)
+    text = "the share of sentences to choose"
+    bind(parser, "--gap-ratio", "Objective.gap_ratio", text, type=float, metavar="R")
+
+
+def add_mesh(parser: Parser) -> None:
+    parser.add_argument("--mesh", metavar="data=2,fsdp=2,tensor=2", help="devices on each axis")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def split_gin_overrides(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The ordinary arguments, and the bindings of the --gin.NAME=VALUE ones."""
+    overrides = [each.removeprefix("--gin.") for each in arguments if each.startswith("--gin.")]
+    for override in overrides:
+        require("=" in override, f"--gin.{override} has no value. Write --gin.{override}=VALUE.")
+    return [each for each in arguments if not each.startswith("--gin.")], overrides
+
+
+def gin_inputs(options: Options) -> tuple[list[str], list[str]]:
+    """Gin files and bindings. Flags override files, and explicit bindings override flags."""
+    from pegasus_jax import config
+
+    given = {name: value for name, value in vars(options).items() if value is not None}
+    presets = [config.preset(kind, given[kind]) for kind in ("model", "objective") if kind in given]
+    values = {name: value for name, value in given.items() if "." in name}
+    if "Objective.gap_ratio" in values:
+        values["Objective.max_gap_ratio"] = None
+    if "mesh" in given:
+        values |= {"Mesh.data": None, "Mesh.fsdp": None, "Mesh.tensor": 1} | _mesh(given["mesh"])
+    bindings = [*config.as_bindings(values), *given.get("gin_bindings", ()), *options.gin_overrides]
+    return [*given.get("gin_file", ()), *presets], bindings
+
+
+def _mesh(text: str) -> dict[str, int]:
+    sizes = {}
+    for part in text.replace(" ", "").split(","):
+        axis, _, size = part.partition("=")
+        if axis not in ("data", "fsdp", "tensor") or not size.isdecimal():
+            raise UserError(
+                f"--mesh has {part!r}. Give sizes to data, fsdp or tensor, as in "
+                "--mesh data=2,fsdp=2,tensor=2."
+            )
+        sizes[f"Mesh.{axis}"] = int(size)
+    return sizes

@@ -1,0 +1,79 @@
+"""The entry point: parses the command line, and turns errors into exit statuses."""
+
+import argparse
+import importlib.metadata
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+from pegasus_jax.cli import console, data_commands, demo, model_commands, train_commands
+from pegasus_jax.cli.flags import split_gin_overrides
+from pegasus_jax.errors import Preempted, RunError, UserError
+
+EXIT_FAILED, EXIT_USER_ERROR, EXIT_PREEMPTED, EXIT_INTERRUPTED = 1, 2, 75, 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="pegasus-jax",
+        description="PEGASUS: gap-sentence pre-training and abstractive summarization.",
+        epilog="Exit status: 0 done; 2 wrong input or configuration; 75 stopped and saved, run "
+        "the same command again; 1 anything else.",
+    )
+    parser.add_argument(
+        "--version", action="version", version=importlib.metadata.version("pegasus-jax")
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in (demo, data_commands, train_commands, model_commands):
+        module.add_commands(commands)
+    return parser
+
+
+def main(arguments: Sequence[str]) -> int:
+    console.set_up()
+    try:
+        arguments, overrides = split_gin_overrides(arguments)
+        options = build_parser().parse_args(arguments or ["--help"])
+        if overrides and not hasattr(options, "gin_bindings"):
+            raise UserError("This command takes no gin bindings. Leave out the --gin. flags.")
+        options.gin_overrides = overrides
+        options.command(options)
+    except UserError as error:
+        console.complain(f"error: {error}")
+        return EXIT_USER_ERROR
+    except Preempted as stop:
+        console.complain(f"{stop} Run the same command again to go on.")
+        return EXIT_PREEMPTED
+    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return EXIT_FAILED
+    except PermissionError as error:
+        console.complain(f"error: {error}. Check the path and its permissions.")
+        return EXIT_USER_ERROR
+    except (RunError, OSError) as error:
+        console.complain(f"error: {error}")
+        return EXIT_FAILED
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED
+    return 0
+
+
+def run() -> None:
+    try:
+        status = main(sys.argv[1:])
+    except Exception:
+        traceback.print_exc()
+        status = EXIT_FAILED
+    if status not in (EXIT_FAILED, EXIT_INTERRUPTED):
+        sys.exit(status)
+    # An orderly exit waits for the other hosts and for saves, which after a failure may never come.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

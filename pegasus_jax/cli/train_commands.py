@@ -1,0 +1,54 @@
+"""pretrain and finetune."""
+
+from pegasus_jax.cli import flags
+from pegasus_jax.cli.flags import Commands, Options, bind
+from pegasus_jax.training import stop
+
+
+def add_commands(commands: Commands) -> None:
+    for command in (pretrain, finetune):
+        parser = flags.add_command(commands, command)
+        parser.add_argument("--workdir", required=True, metavar="DIR", help="local or gs://")
+        add_training_flags(parser)
+        if command is pretrain:
+            flags.add_objective(parser)
+
+
+def add_training_flags(parser: flags.Parser) -> None:
+    flags.add_data(parser)
+    bind(
+        parser,
+        "--validation-data",
+        "Data.validation_files",
+        "else a share of the data is held out",
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+    )
+    flags.add_examples(parser)
+    parser.add_argument("--model", metavar="NAME", help="tiny (the default), small, base or large")
+    bind(parser, "--init-from", "Training.init_from", "weights to start from", metavar="PATH")
+    bind(parser, "--steps", "Training.steps", "the step to stop at", type=int)
+    bind(parser, "--batch-size", "Training.batch_size", "rows a step, over all hosts", type=int)
+    bind(parser, "--learning-rate", "Optimizer.learning_rate", "its peak", type=float, metavar="R")
+    bind(parser, "--seed", "Step.seed", "of weights, order, masks and dropout", type=int)
+    bind(parser, "--save-every", "Checkpoints.every_steps", "steps between saves", type=int)
+    bind(parser, "--eval-every", "Training.eval_every", "steps between validations", type=int)
+    flags.add_mesh(parser)
+    flags.add_gin(parser)
+
+
+def pretrain(options: Options) -> None:
+    """Pre-train on documents. The same command again resumes."""
+    with stop.listening():
+        from pegasus_jax import api
+
+        api.pretrain(options.workdir, *flags.gin_inputs(options))
+
+
+def finetune(options: Options) -> None:
+    """Train on documents and their summaries. The same command again resumes."""
+    with stop.listening():
+        from pegasus_jax import api
+
+        api.finetune(options.workdir, *flags.gin_inputs(options))

@@ -1,0 +1,62 @@
+"""Which data a run reads, and how."""
+
+import dataclasses
+import math
+from typing import Literal
+
+from pegasus_jax.errors import require
+
+TFDS_PREFIX = "tfds:"
+MAX_LENGTH = 16_384
+
+Patterns = str | tuple[str, ...]  # Files, globs or folders.
+# Training files, or files by split, or "tfds:NAME".
+Location = Patterns | dict[str, Patterns]
+
+
+@dataclasses.dataclass(frozen=True)
+class DataConfig:
+    task: str | None = None
+    files: Patterns = ()
+    validation_files: Patterns = ()
+    # By task name. A registered task reads from here instead; any other name makes a new task.
+    sources: dict[str, Location] = dataclasses.field(default_factory=dict)
+    mixture: dict[str, float] = dataclasses.field(default_factory=dict)  # Weights by task name.
+    modules: tuple[str, ...] = ()
+    tfds_dir: str | None = None
+
+    input_field: str | None = None
+    target_field: str | None = None
+    text_unit: Literal["auto", "file", "paragraph", "line"] = "auto"
+    skip_bad_rows: bool = False
+
+    train_split: str = "train"
+    held_out_share: float | None = None  # Without validation data. None: by the data's size.
+
+    language: str = "en"
+    vocab: str | None = None
+    vocab_pieces: int = 8000  # Of the vocabulary that a run trains when it is given none.
+    input_length: int = 512
+    target_length: int = 256
+    pack: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("input_length", "target_length"):
+            require(
+                4 <= getattr(self, name) <= MAX_LENGTH,
+                f"Data.{name} (--{name.replace('_', '-')}) is {getattr(self, name)}. "
+                f"Give 4 to {MAX_LENGTH:,} tokens.",
+            )
+        weights = self.mixture.values()
+        require(
+            not weights or (all(0 <= each < math.inf for each in weights) and sum(weights) > 0),
+            f"Data.mixture is {self.mixture}. Give weights of 0 or more, and one above 0.",
+        )
+        require(
+            self.held_out_share is None or 0 <= self.held_out_share <= 0.5,
+            f"Data.held_out_share is {self.held_out_share}. Give a share from 0 to 0.5.",
+        )
+
+    @property
+    def sequence_length(self) -> dict[str, int]:
+        return {"inputs": self.input_length, "targets": self.target_length}

@@ -1,0 +1,1 @@
+"""Pre-training objectives: from documents to ids, in plain Python and NumPy."""

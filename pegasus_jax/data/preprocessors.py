@@ -1,0 +1,87 @@
+"""SeqIO preprocessors of the pre-training and summarization tasks."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import seqio
+import tensorflow as tf
+
+from pegasus_jax.data import settings
+from pegasus_jax.data.objectives.examples import ExampleMaker
+
+Features = dict[str, tf.Tensor]
+_DOCUMENTS_PER_CALL = 128
+
+
+def gap_sentences(
+    dataset: tf.data.Dataset,
+    sequence_length: Mapping[str, int] | None,
+    output_features: Mapping[str, seqio.Feature],
+) -> tf.data.Dataset:
+    """Turns each `text` into examples of the objective in force: none, one, or one per window.
+
+    An example's randomness comes from its `seed` feature if it has one, else from SeqIO's.
+    """
+    current = settings.current()
+    lengths = sequence_length or current.data.sequence_length
+    make = ExampleMaker(
+        current.objective,
+        output_features["inputs"].vocabulary.resolve(),
+        current.data.language,
+        lengths["inputs"],
+        lengths["targets"],
+    )
+    sequences = ["inputs", "targets"] + (["mlm_targets"] if current.objective.mlm_rate else [])
+
+    def make_arrays(texts: np.ndarray, seeds: np.ndarray) -> list[np.ndarray]:
+        examples = make([text.decode(errors="replace") for text in texts], seeds.tolist())
+        facts = [(each.document, each.inputs_cut, each.targets_cut) for each in examples]
+        arrays = [np.array(facts, np.int32).reshape(-1, 3)]
+        for key in sequences:
+            rows = [getattr(example, key) for example in examples]
+            arrays.append(np.concatenate([np.zeros(0, np.int32), *rows]))
+            arrays.append(np.array([len(row) for row in rows], np.int32))
+        return arrays
+
+    def make_examples(documents: Features) -> dict[str, Any]:
+        facts, *arrays = tf.numpy_function(
+            make_arrays,
+            [documents["text"], documents["seed"]],
+            [tf.int32] * (1 + 2 * len(sequences)),
+            stateful=False,
+        )
+        document, inputs_cut, targets_cut = tf.unstack(tf.ensure_shape(facts, (None, 3)), axis=1)
+        carried = {key: value for key, value in documents.items() if key not in ("text", "seed")}
+        examples = {key: tf.gather(value, document) for key, value in carried.items()}
+        examples.update(inputs_cut=inputs_cut > 0, targets_cut=targets_cut > 0)
+        for key, ids, sizes in zip(sequences, arrays[::2], arrays[1::2], strict=True):
+            ids, sizes = tf.ensure_shape(ids, (None,)), tf.ensure_shape(sizes, (None,))
+            padded = tf.RaggedTensor.from_row_lengths(ids, sizes, validate=False).to_tensor()
+            examples[key] = (padded, sizes)
+        return examples
+
+    def unpad(example: dict[str, Any]) -> Features:
+        return example | {key: example[key][0][: example[key][1]] for key in sequences}
+
+    if "seed" not in dataset.element_spec:
+        dataset = _add_seed(dataset)
+    batches = dataset.batch(_DOCUMENTS_PER_CALL)
+    return batches.map(make_examples, num_parallel_calls=4).unbatch().map(unpad)
+
+
+@seqio.map_over_dataset(num_seeds=1)
+def _add_seed(example: Features, seed: tf.Tensor) -> Features:
+    # SeqIO gives every shard and task the same seeds. The text tells them apart.
+    of_text = tf.strings.to_hash_bucket_fast(example["text"], 1 << 62)
+    return example | {"seed": tf.bitwise.bitwise_xor(of_text, seed[0] % (1 << 62))}
+
+
+@seqio.map_over_dataset
+def note_cuts(example: Features, sequence_length: Mapping[str, int] | None) -> Features:
+    """Marks the tokenized features that leave no room for their end id."""
+    limits = sequence_length or {}
+    return example | {
+        f"{key}_cut": tf.size(example[key]) >= limits.get(key, tf.int32.max)
+        for key in ("inputs", "targets")
+    }

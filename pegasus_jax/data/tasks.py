@@ -1,0 +1,96 @@
+"""Helpers that register SeqIO tasks whose runs resume exactly."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import seqio
+
+from pegasus_jax.data import preprocessors, settings
+from pegasus_jax.data.config import Location
+from pegasus_jax.data.seqio_vocabulary import SeqioVocabulary
+from pegasus_jax.data.source import Origin, RecordSource
+from pegasus_jax.errors import UserError
+from pegasus_jax.metrics.rouge import score
+
+
+class PegasusTask(seqio.Task):
+    """A task whose examples depend only on their record and seed, so that a position says all."""
+
+    source: RecordSource
+
+    def __init__(
+        self, name: str, origin: Origin, *, pairs: bool, metric_fns: Sequence[Callable] = ()
+    ) -> None:
+        steps = [preprocessors.gap_sentences]
+        if pairs:
+            steps = [
+                seqio.preprocessors.tokenize,
+                preprocessors.note_cuts,
+                seqio.preprocessors.append_eos_after_trim,
+            ]
+        super().__init__(
+            name,
+            source=RecordSource(name, origin, pairs=pairs),
+            output_features=output_features(),
+            # A cache holds text, so it serves any vocabulary, and masks are new in each epoch.
+            preprocessors=[seqio.CacheDatasetPlaceholder(), *steps],
+            metric_fns=[rouge, *metric_fns],
+        )
+
+
+def makes_gaps(task: seqio.Task) -> bool:
+    """Whether the task's examples come from the pre-training objective."""
+    return isinstance(task, PegasusTask) and not task.source.pairs
+
+
+def output_features(vocab: str | None = None) -> dict[str, seqio.Feature]:
+    """`inputs` and `targets` in the PEGASUS id layout, for a SeqIO task of your own."""
+    feature = seqio.Feature(SeqioVocabulary(vocab), add_eos=True)
+    return {"inputs": feature, "targets": feature}
+
+
+def rouge(targets: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
+    return score(predictions, targets, settings.current().data.language)
+
+
+def register_pretraining_task(
+    name: str,
+    data: Location,
+    *,
+    input_field: str | None = None,
+    tfds_splits: Mapping[str, str] | None = None,
+) -> seqio.Task:
+    """Registers documents to pre-train on, with whichever objective a run chooses.
+
+    `data` is the training files, a dictionary of files by split, or "tfds:NAME".
+    """
+    return _register(name, Origin(data, input_field, None, tfds_splits), pairs=False)
+
+
+def register_summarization_task(
+    name: str,
+    data: Location,
+    *,
+    input_field: str | None = None,
+    target_field: str | None = None,
+    tfds_splits: Mapping[str, str] | None = None,
+    metric_fns: Sequence[Callable] = (),
+) -> seqio.Task:
+    """Registers pairs of document and summary, scored by ROUGE and any `metric_fns`.
+
+    `data` is the training files, a dictionary of files by split, or "tfds:NAME".
+    """
+    origin = Origin(data, input_field, target_field, tfds_splits)
+    return _register(name, origin, pairs=True, metric_fns=metric_fns)
+
+
+def _register(name: str, origin: Origin, **options: Any) -> seqio.Task:
+    try:
+        task = PegasusTask(name, origin, **options)
+        seqio.TaskRegistry.add_provider(name, task)
+    except ValueError as error:
+        raise UserError(
+            f"Cannot register the task {name!r}: the name is taken, or has characters other "
+            "than letters, digits, underscores and dots. Choose another."
+        ) from error
+    return task

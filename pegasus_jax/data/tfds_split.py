@@ -1,0 +1,70 @@
+"""A split of a prepared TFDS data set. Nothing is ever downloaded."""
+
+import functools
+from collections.abc import Sequence
+
+import tensorflow_datasets as tfds
+
+from pegasus_jax.data.files import BadRow, Row
+from pegasus_jax.data.split import Block, Records, Split
+from pegasus_jax.errors import UserError, require, suggest
+
+
+def open_tfds(name: str, data_dir: str | None, task: str) -> tfds.core.DatasetBuilder:
+    try:
+        return _prepared_builder(name, data_dir)
+    except tfds.core.DatasetNotFoundError as error:
+        folder = data_dir or "$TFDS_DATA_DIR (by default ~/tensorflow_datasets)"
+        raise UserError(
+            f"Task {task} needs the TFDS data set {name}, which is not prepared in {folder}. "
+            f"Run `tfds build {name}` (it names any file that you must download yourself), "
+            "or set Data.tfds_dir to a folder that has it, or read your own files instead: "
+            f"--data FILE for one task, Data.sources = {{'{task}': 'FILE'}} in a mixture."
+        ) from error
+
+
+@functools.cache
+def _prepared_builder(name: str, data_dir: str | None) -> tfds.core.DatasetBuilder:
+    # tfds.builder would fall back on the data set's code, which asks a public bucket for more.
+    return tfds.core.read_only_builder.builder_from_files(name, data_dir=data_dir)
+
+
+def tfds_split(builder: tfds.core.DatasetBuilder, spec: str, fields: Sequence[str]) -> Split:
+    """The records of `spec`, such as train[:80%], with each shard as a block."""
+    name = builder.info.full_name
+    for field in fields:
+        require(
+            field in builder.info.features,
+            f"The TFDS data set {name} has no field {field!r}. "
+            f"{suggest(field, builder.info.features.keys())}",
+        )
+    base = spec.partition("[")[0]
+    require(
+        base in builder.info.splits,
+        f"The TFDS data set {name} has no split {base!r}. {suggest(base, builder.info.splits)}",
+    )
+
+    def read(stop: int, start: int) -> Records:
+        dataset = builder.as_dataset(
+            split=f"{base}[{start}:{stop}]",
+            read_config=tfds.ReadConfig(try_autocache=False, skip_prefetch=True),
+        )
+        line = start
+        batches = dataset.map(lambda example: [example[field] for field in fields]).batch(256)
+        for columns in batches.as_numpy_iterator():
+            for values in zip(*columns, strict=True):
+                line += 1
+                texts = tuple(value.decode(errors="replace") for value in values)
+                empty = [f for f, text in zip(fields, texts, strict=True) if not text.strip()]
+                if empty and len(fields) > 1:
+                    yield BadRow(f"{name}, {base} record {line}: the field {empty[0]} is empty.")
+                else:
+                    yield Row(texts, line)
+
+    blocks, start = [], 0
+    for size in builder.info.splits[base].shard_lengths:
+        blocks.append(Block(functools.partial(read, start + size), start, size))
+        start += size
+    (wanted,) = tfds.core.ReadInstruction.from_spec(spec).to_absolute(builder.info.splits)
+    whole = Split(tuple(blocks), f"TFDS {name}, {spec}")
+    return whole.between(wanted.from_ or 0, start if wanted.to is None else wanted.to)

@@ -1,0 +1,48 @@
+"""Decodes any number of documents, in batches of few compiled shapes."""
+
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from pegasus_jax import hosts
+from pegasus_jax.decoding.config import DecodingConfig
+from pegasus_jax.decoding.decode import make_decoder
+from pegasus_jax.errors import require
+from pegasus_jax.model.config import ComputeConfig, ModelConfig
+from pegasus_jax.model.weights import Weights
+from pegasus_jax.sharding import row_shards
+
+_SHORTEST_ROW = 128
+
+
+class BatchDecoder:
+    def __init__(
+        self,
+        model: ModelConfig,
+        compute: ComputeConfig,
+        decoding: DecodingConfig,
+        mesh: Mesh,
+        batch_size: int,
+        input_length: int,
+    ) -> None:
+        require(batch_size >= 1, f"--batch-size is {batch_size}. Set it to 1 or more.")
+        self._decode = make_decoder(model, compute, decoding, mesh)
+        self._mesh, self._input_length = mesh, input_length
+        self.rows = -(-batch_size // row_shards(mesh)) * row_shards(mesh)
+
+    def __call__(
+        self, weights: Weights, inputs: Sequence[np.ndarray]
+    ) -> Iterator[dict[int, np.ndarray]]:
+        """Each batch's summaries by their index in `inputs`, which every host must give whole."""
+        by_length = sorted(range(len(inputs)), key=lambda index: len(inputs[index]))
+        for start in range(0, len(inputs), self.rows):
+            indices = by_length[start : start + self.rows]
+            longest = max(_SHORTEST_ROW, len(inputs[indices[-1]]))
+            length = min(1 << (longest - 1).bit_length(), self._input_length)
+            batch = np.zeros((self.rows, length), np.int32)
+            for row, index in enumerate(indices):
+                batch[row, : len(inputs[index])] = inputs[index]
+            tokens, _ = self._decode(weights, hosts.spread_rows(batch, self._mesh))
+            yield dict(zip(indices, jax.device_get(tokens), strict=False))

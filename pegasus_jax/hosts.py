@@ -1,0 +1,146 @@
+"""Joining the processes of a job, and letting them agree."""
+
+import functools
+import json
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from pegasus_jax import sharding
+from pegasus_jax.errors import RunError, UserError, require
+
+T = TypeVar("T")
+
+HEARTBEAT_SECONDS = 60  # A host that is silent for this long ends the whole job.
+_EXPLICIT = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
+
+
+def connect() -> None:
+    """Joins the other hosts, if there are any. Call it before anything runs on a device."""
+    if jax.distributed.is_initialized():
+        return
+    options: dict[str, Any] = {"heartbeat_timeout_seconds": HEARTBEAT_SECONDS}
+    if any(name in os.environ for name in _EXPLICIT[1:]):
+        address, count, index = (os.environ.get(name, "") for name in _EXPLICIT)
+        require(
+            ":" in address and count.isdecimal() and index.isdecimal() and int(index) < int(count),
+            "For several processes set JAX_COORDINATOR_ADDRESS (HOST:PORT), JAX_NUM_PROCESSES "
+            f"and JAX_PROCESS_ID (from 0). They are {address!r}, {count!r} and {index!r}.",
+        )
+        options.update(
+            coordinator_address=address,
+            num_processes=int(count),
+            process_id=int(index),
+            cluster_detection_method="deactivate",
+        )
+    elif not _in_cluster():
+        return
+    # JAX's own service would take SIGTERM away from training.stop, which serves every case.
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.distributed.initialize(**options)
+
+
+def _in_cluster() -> bool:
+    """Whether JAX can find the other hosts by itself. Elsewhere it must not go looking."""
+    if any(
+        int(os.environ.get(name, "1")) > 1
+        for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
+    ):
+        return True
+    # Setting this variable says that the machine is no TPU VM. Otherwise ask the devices.
+    return "TPU_SKIP_MDS_QUERY" not in os.environ and _has_tpu_chips()
+
+
+def _has_tpu_chips() -> bool:
+    if os.environ.get("JAX_PLATFORMS", "tpu").split(",")[0] not in ("tpu", ""):
+        return False
+    from jax._src import hardware_utils  # JAX has no public way to ask before it starts.
+
+    return hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
+
+
+def is_first() -> bool:
+    return jax.process_index() == 0
+
+
+def gather(value: Any) -> list[Any]:
+    """Every host's JSON value, in host order. All hosts must call it."""
+    encoded = json.dumps(value).encode()
+    if jax.process_count() == 1:
+        return [json.loads(encoded)]
+    with jax.transfer_guard("allow"):
+        longest = int(multihost_utils.process_allgather(np.int32(len(encoded))).max())
+        # A power of two keeps the compiled shapes few.
+        padded = encoded.ljust(1 << max(10, longest.bit_length()))
+        rows = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
+    return [json.loads(row.tobytes()) for row in rows]
+
+
+def together(work: Callable[[], T]) -> T:
+    """Does this host's work. If it fails on any host, it fails on all, with that message."""
+    failure: Exception | None = None
+    try:
+        result = work()
+    except (UserError, RunError, OSError) as error:
+        failure = error
+    share_failure(failure)
+    return result
+
+
+def share_failure(failure: Exception | None) -> None:
+    reports = gather(failure and [isinstance(failure, UserError), str(failure)])
+    if failure:
+        raise failure
+    for host, report in enumerate(reports):
+        if report:
+            raise (UserError if report[0] else RunError)(f"On host {host}: {report[1]}")
+
+
+def from_first(work: Callable[[], Any]) -> Any:
+    """Has the first host do the work, and gives every host its JSON result."""
+    return gather(together(work if is_first() else lambda: None))[0]
+
+
+def start_vote(ballot: int) -> jax.Array:
+    """The highest of all hosts' ballots. Nothing waits until the result is read."""
+    spread, highest = _vote_program()
+    local = np.full(jax.local_device_count(), ballot, np.int32)
+    return highest(jax.make_array_from_process_local_data(spread, local))
+
+
+@functools.cache
+def _vote_program() -> tuple[NamedSharding, Callable[[jax.Array], jax.Array]]:
+    mesh = Mesh(np.array(jax.devices()), ("devices",))
+    everywhere = NamedSharding(mesh, PartitionSpec())
+    spread = NamedSharding(mesh, PartitionSpec("devices"))
+    return spread, jax.jit(jax.numpy.max, out_shardings=everywhere)
+
+
+def reader_of(mesh: Mesh) -> tuple[int, int]:
+    """Which share of every batch this host reads, and how many shares there are.
+
+    Hosts that differ only along the tensor axis hold the same rows, and read the same share.
+    """
+    shards = sharding.row_shards(mesh)
+    rows: dict[int, set[int]] = {}
+    for device, index in sharding.batch_sharding(mesh).devices_indices_map((shards, 1)).items():
+        rows.setdefault(device.process_index, set()).add(index[0].start or 0)
+    shares = sorted({tuple(sorted(held)) for held in rows.values()})
+    require(
+        all(len(share) * len(shares) == shards for share in shares),
+        "This mesh gives the hosts unequal or overlapping rows of a batch. In --mesh, make "
+        "tensor a divisor or a multiple of the devices on one host.",
+    )
+    return shares.index(tuple(sorted(rows[jax.process_index()]))), len(shares)
+
+
+def spread_rows(array: np.ndarray, mesh: Mesh) -> jax.Array:
+    """Shards the rows of an array of which every host has a whole copy."""
+    return jax.make_array_from_callback(
+        array.shape, sharding.batch_sharding(mesh), array.__getitem__
+    )

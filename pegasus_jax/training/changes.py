@@ -1,0 +1,51 @@
+"""Which settings may differ when a run resumes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pegasus_jax import paths
+from pegasus_jax.errors import require
+
+# Anything else would change what the weights or the saved data position mean.
+_FREE_SECTIONS = ("Optimizer", "Checkpoints", "Mesh", "Compute", "Decoding")
+_FREE_SETTINGS = (
+    "Data.mixture",  # Its weights; its tasks are checked against the position.
+    "Data.modules",
+    "Data.skip_bad_rows",
+    "Data.tfds_dir",  # The manifest checks the contents.
+    "Data.vocab",  # Checked by its hash.
+    "Data.vocab_pieces",
+    "Step.dropout",
+    "Step.label_smoothing",
+    "Step.microbatches",
+    "Training.batch_size",
+    "Training.deterministic",
+    "Training.eval_every",
+    "Training.log_every",
+    "Training.skip_batches",
+    "Training.steps",
+)
+
+
+def allowed_changes(
+    old: Mapping[str, Any], new: Mapping[str, Any], workdir: paths.Path
+) -> list[str]:
+    """Describes the differences, and refuses those that would corrupt the run."""
+    changes = {
+        key: f"{key}: {old[key]!r} -> {value!r}"
+        for key, value in new.items()
+        if key in old and old[key] != value
+    }
+    refused = [
+        change
+        for key, change in changes.items()
+        if key.split(".")[0] not in _FREE_SECTIONS and key not in _FREE_SETTINGS
+    ]
+    listed = "".join(f"\n  {change}" for change in refused)
+    require(
+        not refused,
+        f"{workdir} holds a run with other settings, and these cannot change:{listed}\n"
+        f"Resume with --gin_file {workdir / 'config.gin'}, or choose a new --workdir "
+        f"(--init-from {workdir} starts it from these weights).",
+    )
+    return list(changes.values())

@@ -1,0 +1,117 @@
+"""The whole configuration of a run, as frozen dataclasses."""
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pegasus_jax.data.config import DataConfig
+from pegasus_jax.data.objectives.config import ObjectiveConfig
+from pegasus_jax.decoding.config import DecodingConfig
+from pegasus_jax.errors import require
+from pegasus_jax.model.config import ComputeConfig, ModelConfig
+from pegasus_jax.sharding import MeshConfig
+from pegasus_jax.training.optimizer import OptimizerConfig
+from pegasus_jax.training.step import StepConfig
+
+Stage = Literal["pretrain", "finetune"]
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingConfig:
+    init_from: str | None = None
+    # Unless they are bound, these four are set from the data: see training.defaults.
+    steps: int = 1000
+    batch_size: int = 8
+    eval_every: int = 0  # 0: never.
+    log_every: int = 1
+    validation_examples: int = 512  # At most; shared among a mixture's tasks.
+    skip_batches: tuple[tuple[int, int], ...] = ()  # First and last, as metrics.jsonl counts them.
+    deterministic: bool = False  # XLA's deterministic mode, which only GPUs need.
+
+    def __post_init__(self) -> None:
+        least = {
+            "steps": 0,
+            "batch_size": 1,
+            "eval_every": 0,
+            "log_every": 1,
+            "validation_examples": 1,
+        }
+        for name, minimum in least.items():
+            value = getattr(self, name)
+            require(value >= minimum, f"Training.{name} is {value}. Set it to {minimum} or more.")
+        require(
+            all(1 <= first <= last for first, last in self.skip_batches),
+            f"Training.skip_batches is {self.skip_batches}. Give (first, last) pairs, from 1.",
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointsConfig:
+    every_steps: int | None = None
+    every_minutes: float | None = 10.0
+    keep: int = 3  # The latest.
+    keep_every: int | None = None  # Steps that are multiples of this are saved and kept for good.
+
+    def __post_init__(self) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            require(value is None or value > 0, f"Checkpoints.{name} is {value}. Set it above 0.")
+
+    def is_due(self, step: int) -> bool:
+        return any(period and step % period == 0 for period in (self.every_steps, self.keep_every))
+
+    def kept(self, steps: list[int]) -> list[int]:
+        lasting = [step for step in steps if self.keep_every and step % self.keep_every == 0]
+        return [*steps[-self.keep :], *lasting]
+
+
+@dataclasses.dataclass(frozen=True)
+class RunConfig:
+    model: ModelConfig
+    data: DataConfig
+    objective: ObjectiveConfig
+    training: TrainingConfig
+    optimizer: OptimizerConfig
+    step: StepConfig
+    checkpoints: CheckpointsConfig
+    mesh: MeshConfig
+    compute: ComputeConfig
+    decoding: DecodingConfig
+    bound: frozenset[str] = frozenset()  # The settings that the user or a recipe gave.
+
+    def values(self) -> dict[str, Any]:
+        """Every setting by its gin name, as JSON would give it back."""
+        values = {
+            f"{section}.{name}": value
+            for section in SECTIONS
+            for name, value in dataclasses.asdict(getattr(self, section.lower())).items()
+        }
+        return json.loads(json.dumps(values))
+
+    def with_defaults(self, values: Mapping[str, Any]) -> "RunConfig":
+        """Takes those of the values, by gin name, that are not bound."""
+        changes: dict[str, dict[str, Any]] = {}
+        for key, value in values.items():
+            if key not in self.bound:
+                section, name = key.lower().split(".")
+                changes.setdefault(section, {})[name] = value
+        sections = {s: dataclasses.replace(getattr(self, s), **new) for s, new in changes.items()}
+        return dataclasses.replace(self, **sections)
+
+    def to_gin(self) -> str:
+        sections = itertools.groupby(self.values().items(), lambda item: item[0].split(".")[0])
+        return "\n".join(
+            "".join(f"{key} = {value!r}\n" for key, value in items) for _, items in sections
+        )
+
+
+SECTIONS: dict[str, Any] = {
+    field.name.capitalize(): field.type
+    for field in dataclasses.fields(RunConfig)
+    if field.name != "bound"
+}
+
+
+def section_values(name: str, section: Any) -> dict[str, Any]:
+    return {f"{name}.{key}": value for key, value in dataclasses.asdict(section).items()}

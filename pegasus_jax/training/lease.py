@@ -1,0 +1,152 @@
+"""One job to a work directory.
+
+The job's first host keeps rewriting `lease.json`. That needs no lock or rename, so it works on
+Cloud Storage, and it compares no clocks: a newcomer watches whether the file changes.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+
+from pegasus_jax import hosts, paths
+from pegasus_jax.errors import RunError, UserError, require
+
+log = logging.getLogger(__name__)
+
+LEASE_SECONDS = 60.0
+_RENEWALS_PER_LEASE = 6
+_SETTLE_SECONDS = {False: 0.3, True: 3.0}  # By whether the path is remote.
+_DYING_SECONDS = 3.0
+
+
+class Lease:
+    def __init__(self, workdir: paths.Path) -> None:
+        self._workdir, self._file = workdir, workdir / "lease.json"
+        self._holder = {"token": uuid.uuid4().hex, "renewals": 0, **_process(os.getpid())}
+        self._released = threading.Event()
+        self._renewer = threading.Thread(target=self._renew, name="lease", daemon=True)
+        self._lost = False
+
+    def acquire(self) -> str:
+        paths.make_folder(self._workdir)
+        other = self.read()
+        if other and self._is_running(other):
+            raise self._refusal(other)
+        try:
+            self._write()
+        except OSError as error:
+            raise UserError(f"Cannot write to {self._workdir}: {error}. Choose another.") from error
+        # Of two jobs that start together, the later write wins and the other sees that.
+        time.sleep(_SETTLE_SECONDS[paths.is_remote(self._file)])
+        if not self._is_ours():
+            raise self._refusal(self.read() or {})
+        self._renewer.start()
+        return self._holder["token"]
+
+    def check(self, *, now: bool = False) -> None:
+        """Stops a job that no longer owns its work directory, before it writes there."""
+        if self._renewer.ident and (self._lost or (now and not self._is_ours())):
+            raise RunError(
+                f"{self._workdir} is gone, or another job has taken it over. This job stops "
+                "without saving there."
+            )
+
+    def release(self) -> None:
+        if self._renewer.ident:
+            self._released.set()
+            self._renewer.join()
+            with contextlib.suppress(OSError):
+                if self._is_ours():
+                    self._file.unlink()
+
+    def read(self) -> dict[str, Any] | None:
+        try:
+            return json.loads(self._file.read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def _is_ours(self) -> bool:
+        return (self.read() or {}).get("token") == self._holder["token"]
+
+    def _is_running(self, other: dict[str, Any]) -> bool:
+        if other["machine"] == self._holder["machine"]:
+            deadline = time.monotonic() + _DYING_SECONDS
+            while _process(other["pid"]).get("started") == other["started"]:
+                if time.monotonic() > deadline:
+                    return True
+                time.sleep(0.1)
+            return False
+        log.info(
+            "A job on %s held %s. Waiting up to %.0f s to see whether it is still running.",
+            *(other["host"], self._workdir, LEASE_SECONDS),
+        )
+        deadline = time.monotonic() + LEASE_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(LEASE_SECONDS / 60)
+            if (latest := self.read()) != other:
+                return latest is not None
+        return False
+
+    def _renew(self) -> None:
+        while not self._released.wait(LEASE_SECONDS / _RENEWALS_PER_LEASE):
+            try:
+                if not self._is_ours():
+                    self._lost = True
+                    return
+                self._holder["renewals"] += 1
+                self._write()
+            except Exception as error:  # Storage clients raise their own kinds. Try again.
+                log.warning("Could not renew %s: %s", self._file, error)
+
+    def _write(self) -> None:
+        paths.write_bytes(self._file, json.dumps(self._holder).encode())
+
+    def _refusal(self, other: dict[str, Any]) -> UserError:
+        return UserError(
+            f"Another job is running in {self._workdir} (process {other.get('pid')} on "
+            f"{other.get('host')}). Stop it, or choose another --workdir."
+        )
+
+
+@contextlib.contextmanager
+def leasing(workdir: paths.Path) -> Iterator[Lease]:
+    """Holds the work directory, which every host must be able to see."""
+    lease = Lease(workdir)
+    try:
+        token = hosts.from_first(lease.acquire)
+        hosts.together(
+            lambda: require(
+                (lease.read() or {}).get("token") == token,
+                f"The hosts do not share the work directory {workdir}. Give them all one "
+                "gs:// path, or one folder on a shared file system.",
+            )
+        )
+        yield lease
+    finally:
+        lease.release()
+
+
+def _process(pid: int) -> dict[str, Any]:
+    """What tells a live process from all others, also from a later one with its number."""
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return {}
+        started = round(process.create_time() - psutil.boot_time(), 1)
+    except psutil.NoSuchProcess:
+        return {}
+    # Containers may share a host name and still not see each other's processes.
+    namespace = "/proc/self/ns/pid"
+    machine = [socket.gethostname(), os.path.exists(namespace) and os.readlink(namespace)]
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
+        machine.append(boot.read().strip())
+    return {"host": socket.gethostname(), "machine": machine, "pid": pid, "started": started}
