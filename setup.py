@@ -28,6 +28,7 @@ setup(
         "flax>=0.12.8",
         "gcsfs>=2026.1",
         "gin-config>=0.5",
+        "google-crc32c>=1.5",
         "jax>=0.10.2",
         "nltk>=3.9",
         "numpy>=2",

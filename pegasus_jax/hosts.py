@@ -92,7 +92,7 @@ def together(work: Callable[[], T]) -> T:
     return result
 
 
-def share_failure(failure: Exception | None) -> None:
+def share_failure(failure: BaseException | None) -> None:
     reports = gather(failure and [isinstance(failure, UserError), str(failure)])
     if failure:
         raise failure
@@ -128,8 +128,9 @@ def reader_of(mesh: Mesh) -> tuple[int, int]:
     """
     shards = sharding.row_shards(mesh)
     rows: dict[int, set[int]] = {}
-    for device, index in sharding.batch_sharding(mesh).devices_indices_map((shards, 1)).items():
-        rows.setdefault(device.process_index, set()).add(index[0].start or 0)
+    indices = sharding.batch_sharding(mesh).devices_indices_map((shards, 1))
+    for device in mesh.devices.flat:
+        rows.setdefault(device.process_index, set()).add(indices[device][0].start or 0)
     shares = sorted({tuple(sorted(held)) for held in rows.values()})
     require(
         all(len(share) * len(shares) == shards for share in shares),

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 
 import fsspec
-from etils import epath
+from etils.epath import Path as Path
 
 from pegasus_jax.errors import UserError
 
@@ -16,7 +16,6 @@ os.environ.setdefault("EPATH_USE_TF", "0")
 for _protocol in ("gs", "gcs"):
     fsspec.config.conf.setdefault(_protocol, {}).setdefault("use_listings_cache", False)
 
-Path = epath.Path
 PathLike = str | os.PathLike[str]
 
 

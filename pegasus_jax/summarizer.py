@@ -5,6 +5,8 @@ import itertools
 import logging
 from collections.abc import Iterable, Iterator
 
+from typing import Any
+
 import numpy as np
 
 from pegasus_jax import paths
@@ -45,7 +47,7 @@ class Summarizer:
             f"{source.path} was trained by MLM alone, so it has no decoder to write with. "
             "Fine-tune it first.",
         )
-        chosen = {"beam_size": beam_size, "alpha": alpha, "min_length": min_length}
+        chosen: dict[str, Any] = {"beam_size": beam_size, "alpha": alpha, "min_length": min_length}
         chosen["max_length"] = about.decoding.max_length or about.target_length
         if max_length is not None:
             chosen["max_length"] = max_length

@@ -20,7 +20,7 @@ _TIMEOUT_SECONDS = 1800
 class _FilesHandler(ocp.CheckpointHandler):
     """Writes plain files as part of a checkpoint, so that they are committed with its arrays."""
 
-    def save(self, directory: paths.Path, args: "_FilesSave") -> None:
+    def save(self, directory: paths.Path, args: "_Files") -> None:
         if hosts.is_first():
             for name, content in args.files.items():
                 paths.write_bytes(directory / name, content)
@@ -29,9 +29,9 @@ class _FilesHandler(ocp.CheckpointHandler):
         return {name: (directory / name).read_bytes() for name in paths.names_in(directory)}
 
 
-@ocp.args.register_with_handler(_FilesHandler, for_save=True)
+@ocp.args.register_with_handler(_FilesHandler, for_save=True, for_restore=True)
 @dataclasses.dataclass
-class _FilesSave(ocp.args.CheckpointArgs):
+class _Files(ocp.args.CheckpointArgs):
     files: dict[str, bytes]
 
 
@@ -53,7 +53,7 @@ class Saver:
         self.wait()
         path = folder / str(about.step)
         items = {name: ocp.args.StandardSave(tree) for name, tree in arrays.items()}
-        items[ABOUT] = _FilesSave(about.to_files(checksums(arrays)))
+        items[ABOUT] = _Files(about.to_files(checksums(arrays)))
         try:
             self._checkpointer.save(path, args=ocp.args.Composite(**items), force=True)
         except (OSError, ValueError) as error:

@@ -23,7 +23,7 @@ class Docstring(NamedTuple):
 
 def read_docstrings() -> list[Docstring]:
     """Parses the source files, and runs none of them. No summary or body comes twice."""
-    found, seen = [], set()
+    found, seen = [], set[str]()
     for text in _raw_docstrings():
         first, _, rest = text.partition("\n\n")
         summary = _words(first)

@@ -100,7 +100,7 @@ def evaluate(options: Options) -> None:
         split = split or "test"
         if not str(data.files[0]).startswith("tfds:"):
             name = data.task or registry.FILES_TASK
-            sources = {name: {split.partition("[")[0]: data.files}}
+            sources: dict[str, Any] = {name: {split.partition("[")[0]: data.files}}
             data = dataclasses.replace(data, files=(), validation_files=(), sources=sources)
     vocabulary = checkpoint.about.vocabulary
     with settings.use(settings.Settings(data, run.objective, vocabulary)):

@@ -99,7 +99,8 @@ def _examples(
 def _spell(ids: np.ndarray, vocabulary: Vocabulary) -> str:
     """What the model sees, with its masks written out."""
     parts = []
-    for is_mask, run in itertools.groupby(ids[ids != END_ID].tolist(), _MASKS.__contains__):
+    for is_mask, group in itertools.groupby(ids[ids != END_ID].tolist(), _MASKS.__contains__):
+        run = list(group)
         parts.append(" ".join(map(_MASKS.__getitem__, run)) if is_mask else vocabulary.decode(run))
     return " ".join(part.strip(" ") for part in parts).replace(" \n", "\n").replace("\n ", "\n")
 

@@ -78,7 +78,9 @@ class Preprocessor:
             dataset = dataset.map(
                 lambda example: (example, tf.nest.map_structure(tf.size, example))
             )
-            return dataset.padded_batch(1 << 30).get_single_element()
+            # One batch holds them all, as no record has more examples than bytes.
+            most = tf.reduce_sum(tf.strings.length(records[self._keys[0]]) + 1) + 1
+            return dataset.padded_batch(tf.cast(most, tf.int64)).get_single_element()
 
         signature = {key: tf.TensorSpec((None,), tf.string) for key in self._keys}
         signature |= {key: tf.TensorSpec((None,), tf.int64) for key in ("index", "seed")}

@@ -45,7 +45,7 @@ class Stream:
         self._skip_bad_rows = data.skip_bad_rows
         if saved and len(saved) != reader[1]:
             saved = _redeal(saved, list(rates), reader[1])
-        position = saved[reader[0]] if saved else {"draws": 0, "waiting": [], "tasks": {}}
+        position: Position = saved[reader[0]] if saved else {"draws": 0, "waiting": [], "tasks": {}}
 
         threads = min(os.cpu_count() or 1, 8)
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="preprocess")
@@ -95,7 +95,7 @@ class Stream:
             feed.close()
 
     def _draw(self) -> None:
-        """Picks a task at the mixture's rates, and queues the examples of its next usable record."""
+        """Picks a task at the mixture's rates; queues the examples of its next usable record."""
         point = stable_uniform(self._seed, "mixture", self._reader, self._draws)
         name = self._names[bisect.bisect_right(self._rate_sums, point * self._rate_sums[-1])]
         self._draws += 1

@@ -21,7 +21,7 @@ class Vocabulary:
     """Turns text into ids and back. No typed text yields a pad, end, mask or newline id."""
 
     def __init__(self, model: bytes, name: str = "The vocabulary") -> None:
-        proto = sentencepiece_model_pb2.ModelProto()
+        proto = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
         try:
             proto.ParseFromString(model)
         except DecodeError as error:

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+# The device to install JAX for: empty for CPU, or tpu or gpu.
+ACCELERATOR ?=
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: install demo test test-slow test-all lint bench lock
+
+install: .venv/installed$(ACCELERATOR)
+
+.venv/installed$(ACCELERATOR): setup.py requirements.lock
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("pegasus-jax needs Python 3.11 or 3.12. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable '.[dev$(ACCELERATOR:%=,%)]'
+	touch $@
+
+demo: install
+	$(BIN)/pegasus-jax demo
+
+test: install
+	$(PYTEST) -n 2 -m 'not slow and not full'
+
+test-slow: install
+	$(PYTEST) -n 2 -m 'slow and not full'
+
+test-all: install
+	$(PYTEST)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python -m benchmarks
+
+# Needs uv. One lock serves Python 3.11 and 3.12, through markers.
+lock:
+	uv pip compile setup.py --all-extras --universal --python-version 3.11 --no-header \
+		--no-annotate --quiet --output-file requirements.lock
