@@ -56,9 +56,12 @@ def attend(queries_BHTK: jax.Array, source: KeysValues, mask: Mask) -> jax.Array
         "bhtk,bhsk->bhts", queries_BHTK, source.keys_BHSK, preferred_element_type=jnp.float32
     )
     # Finite, so that a padding token that sees nothing gives no NaN.
-    scores_BHTS = jnp.where(visible_BTS[:, None], scores_BHTS, -1e30)
-    weights_BHTS = jax.nn.softmax(scores_BHTS).astype(queries_BHTK.dtype)
-    return jnp.einsum("bhts,bhsk->bhtk", weights_BHTS, source.values_BHSK)
+    scores_BHTS += jnp.where(visible_BTS, 0, -1e30)[:, None]
+    weights_BHTS = jnp.exp(scores_BHTS - jax.lax.stop_gradient(scores_BHTS).max(-1, keepdims=True))
+    dtype = queries_BHTK.dtype
+    read_BHTK = jnp.einsum("bhts,bhsk->bhtk", weights_BHTS.astype(dtype), source.values_BHSK)
+    # Dividing last saves passes over the weights, forward and backward.
+    return (read_BHTK / weights_BHTS.sum(-1, keepdims=True)).astype(dtype)
 
 
 class Attention(nnx.Module):

@@ -3,7 +3,6 @@
 import itertools
 
 import jax
-import jax.numpy as jnp
 
 
 class Dropout:
@@ -21,7 +20,7 @@ class Dropout:
         shape[shared_axis] = 1
         key = jax.random.fold_in(self._key, next(self._draws))
         kept = jax.random.bernoulli(key, 1 - self.rate, shape)
-        return jnp.where(kept, x * (1 / (1 - self.rate)), 0)
+        return x * (kept / (1 - self.rate)).astype(x.dtype)
 
     def split(self, count: int) -> jax.Array | None:
         """Keys for `count` independent streams, such as one for each layer."""

@@ -20,7 +20,9 @@ class Dense(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(fan_out)) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = x @ self.kernel[...].astype(x.dtype)
+        # As one matrix: otherwise XLA's CPU back end copies both operands of the gradient.
+        y = x.reshape(-1, x.shape[-1]) @ self.kernel[...].astype(x.dtype)
+        y = y.reshape(*x.shape[:-1], -1)
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 
