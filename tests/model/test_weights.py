@@ -77,6 +77,7 @@ def test_first_values_follow_the_paper(fresh):
     assert np.abs(np.corrcoef(kernels) - np.eye(len(kernels))).max() < 0.08
 
 
+@pytest.mark.slow
 def test_first_values_depend_on_the_seed_but_not_the_mesh(fresh):
     mesh = mesh_of(1, 4, 2)
     sharded = init_weights(SMALL, mesh, seed=3)

@@ -71,12 +71,17 @@ def test_the_old_state_is_donated(step):
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state))
 
 
-def test_dropout_depends_on_the_step_and_the_seed_alone(step):
-    def loss(step, steps_done):
-        return float(step(fresh_state(steps_done), BATCH)[1]["loss"])
+def loss_at(step, steps_done):
+    return float(step(fresh_state(steps_done), BATCH)[1]["loss"])
 
-    assert loss(step, 5) == loss(step, 5)
-    assert len({loss(step, 5), loss(step, 6), loss(train_step(BATCH, seed=1), 5)}) == 3
+
+def test_dropout_repeats_at_the_same_step_and_differs_at_the_next(step):
+    assert loss_at(step, 5) == loss_at(step, 5) != loss_at(step, 6)
+
+
+@pytest.mark.slow
+def test_dropout_differs_with_the_seed(step):
+    assert loss_at(train_step(BATCH, seed=1), 5) not in (loss_at(step, 5), loss_at(step, 6))
 
 
 def test_a_batch_of_padding_changes_no_weight(step):
@@ -94,6 +99,7 @@ def test_mlm_adds_its_own_mean_loss():
     assert [metrics["mlm_loss"], metrics["loss"]] == pytest.approx([mlm_loss, total], rel=1e-6)
 
 
+@pytest.mark.slow
 def test_mlm_alone_trains_the_encoder_only():
     state, metrics = train_step(MLM_ALONE, dropout=0.0)(fresh_state(), MLM_ALONE)
     mlm_loss = reference.mean_mlm_loss(WEIGHTS, MODEL, EXAMPLES)

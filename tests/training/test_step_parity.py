@@ -51,18 +51,27 @@ LAYOUTS = {
     "unscanned": Layout(compute=ComputeConfig(scan_layers=False)),
     "accumulated": Layout(microbatches=4),
     "chunked": Layout(compute=ComputeConfig(loss_chunk_tokens=7)),
-}
-SLOW_LAYOUTS = {
     "more_tensor_shards_than_heads": Layout(mesh=(1, 1, 8)),
     "six_devices": Layout(mesh=(1, 3, 2), rows=18),
     "three_devices": Layout(mesh=(1, 1, 3)),
     "everything": Layout((2, 2, 2), 8, 2, 2, ComputeConfig(remat="full", loss_chunk_tokens=3)),
 }
-each_layout = pytest.mark.parametrize(
-    "layout",
-    [pytest.param(layout, id=name) for name, layout in LAYOUTS.items()]
-    + [pytest.param(x, id=name, marks=pytest.mark.slow) for name, x in SLOW_LAYOUTS.items()],
-)
+DROPOUT_LAYOUTS = {
+    name: Layout(dropout=0.1, compute=ComputeConfig(remat=name))
+    for name in ("save_matmuls", "save_attention", "full")
+} | {
+    "unscanned": Layout(dropout=0.1, compute=ComputeConfig(remat="full", scan_layers=False)),
+    "sharded": Layout(dropout=0.1, mesh=(2, 2, 2)),
+}
+
+
+def each_of(layouts, quick):
+    """Every layout is compiled anew, so all but the quick ones run with the slow tests."""
+    cases = [
+        pytest.param(layout, id=name, marks=() if name in quick else pytest.mark.slow)
+        for name, layout in layouts.items()
+    ]
+    return pytest.mark.parametrize("layout", cases)
 
 
 @functools.cache
@@ -122,12 +131,12 @@ def test_metrics_describe_the_batch():
     )
 
 
-@each_layout
+@each_of(LAYOUTS, quick=["data", "fsdp", "data_fsdp_tensor", "packed", "unscanned", "chunked"])
 def test_loss_and_gradients_agree(layout):
     assert_trees_close(gradients_and_losses(layout), gradients_and_losses(Layout()), 5e-6)
 
 
-@each_layout
+@each_of(LAYOUTS, quick=["data_fsdp_tensor", "accumulated"])
 def test_optimizer_steps_agree(layout):
     (state, metrics), (expected, expected_metrics) = three_steps(layout), three_steps(Layout())
     assert_trees_close(metrics, expected_metrics, 2e-6)
@@ -135,21 +144,9 @@ def test_optimizer_steps_agree(layout):
     assert_trees_close(state["optimizer"], expected["optimizer"], 2e-5)
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {"compute": ComputeConfig(remat="save_matmuls")},
-        {"compute": ComputeConfig(remat="save_attention")},
-        {"compute": ComputeConfig(remat="full")},
-        pytest.param(
-            {"compute": ComputeConfig(remat="full", scan_layers=False)}, marks=pytest.mark.slow
-        ),
-        pytest.param({"mesh": (2, 2, 2)}, marks=pytest.mark.slow),
-    ],
-    ids=["save_matmuls", "save_attention", "full", "unscanned", "sharded"],
-)
-def test_remat_scanning_and_the_mesh_change_nothing_even_with_dropout(changes):
-    actual = gradients_and_losses(Layout(dropout=0.1, **changes))
+@each_of(DROPOUT_LAYOUTS, quick=["full"])
+def test_remat_scanning_and_the_mesh_change_nothing_even_with_dropout(layout):
+    actual = gradients_and_losses(layout)
     assert_trees_close(actual, gradients_and_losses(Layout(dropout=0.1)), 5e-6)
 
 
