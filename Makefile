@@ -4,7 +4,7 @@ ACCELERATOR ?=
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: install demo test test-slow test-all lint bench lock
+.PHONY: install demo test test-slow test-all lint lock
 
 install: .venv/installed$(ACCELERATOR)
 
@@ -31,9 +31,6 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-
-bench: install
-	$(BIN)/python -m benchmarks
 
 # Needs uv. One lock serves Python 3.11 and 3.12, through markers.
 lock:

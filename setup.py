@@ -29,6 +29,7 @@ setup(
         "gcsfs>=2026.1",
         "gin-config>=0.5",
         "google-crc32c>=1.5",
+        "importlib-resources>=6",  # TFDS imports it without declaring it.
         "jax>=0.10.2",
         "nltk>=3.9",
         "numpy>=2",

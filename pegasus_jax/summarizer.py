@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
-
 from typing import Any
 
 import numpy as np

@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -20,3 +21,67 @@ def real_data():
     if not folder:
         pytest.skip("PEGASUS_TEST_DATA is not set, so the public data sets are not at hand")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compile_each_program_once(tmp_path_factory):
+    """Many tests, and the processes that they start, compile the same small programs."""
+    import jax
+
+    options = {
+        "jax_compilation_cache_dir": str(tmp_path_factory.mktemp("compiled")),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    for name, value in options.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+
+
+@pytest.fixture(scope="session")
+def vocab_file(tmp_path_factory):
+    from pegasus_jax.text.vocabulary_training import train_vocabulary
+    from tests.texts import documents
+
+    texts = [*documents(300), "今天下雨。明天天晴。后天下雨。 Größe <>/_ 0123456789 " * 20]
+    file = tmp_path_factory.mktemp("vocabulary") / "spiece.model"
+    file.write_bytes(train_vocabulary(texts, 88).model)
+    return file
+
+
+@pytest.fixture(scope="session")
+def vocabulary(vocab_file):
+    from pegasus_jax.text.vocabulary import Vocabulary
+
+    return Vocabulary.load(vocab_file)
+
+
+@pytest.fixture(scope="session")
+def released_vocabulary(real_data):
+    from pegasus_jax.text.vocabulary import Vocabulary
+
+    return Vocabulary.load(real_data / "released" / "spiece.model")
+
+
+@pytest.fixture
+def command(capfd):
+    """Runs `pegasus-jax` in this process, and checks its exit status."""
+    from pegasus_jax.cli.main import main
+    from tests.jobs import Result
+
+    def run(*arguments, status=0):
+        capfd.readouterr()
+        result = Result(main([str(each) for each in arguments]), *capfd.readouterr())
+        assert result.status == status, result.err
+        return result
+
+    yield run
+    logger = logging.getLogger("pegasus_jax")
+    logger.handlers, logger.propagate = [], True
+
+
+@pytest.fixture(scope="session")
+def micro(tmp_path_factory, vocab_file):
+    """Arguments for the smallest runs that still use every part."""
+    from tests.jobs import MicroRuns
+
+    return MicroRuns(tmp_path_factory.mktemp("micro"), vocab_file)

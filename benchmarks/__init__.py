@@ -1,0 +1,1 @@
+"""Measurements that are run by hand. No test depends on a timing."""

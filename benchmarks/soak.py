@@ -1,0 +1,137 @@
+"""Kills a two-process run at random moments, and compares its end with an uninterrupted run's.
+
+python -m benchmarks.soak --data news.jsonl.gz --vocab spiece.model --workdir runs/soak
+"""
+
+import argparse
+import collections
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+PEGASUS = [sys.executable, "-m", "pegasus_jax"]
+SMALL_RUN = [
+    *("--objective=stochastic", "--gin.Objective.long_documents='window'", "--mesh=fsdp=2"),
+    *("--gin.Model.hidden_size=32", "--gin.Model.ffn_size=64", "--gin.Model.encoder_layers=1"),
+    *("--gin.Model.decoder_layers=1", "--input-length=64", "--target-length=32", "--batch-size=8"),
+    *("--save-every=20", "--eval-every=50", "--gin.Training.validation_examples=128"),
+]
+SHARE_KILLED_AT_START_UP = 0.15
+HANG_SECONDS = 330  # Just past JAX's wait for a host that never joins.
+
+
+class Job:
+    def __init__(self, arguments: list[str], workdir: Path) -> None:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        shared = os.environ | {
+            "JAX_PLATFORMS": "cpu",
+            "JAX_COORDINATOR_ADDRESS": address,
+            "JAX_NUM_PROCESSES": "2",
+            "JAX_COMPILATION_CACHE_DIR": str(workdir.parent / "compiled"),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        self.logs = [workdir.with_suffix(f".{index}.log") for index in range(2)]
+        self.processes = []
+        for index, log in enumerate(self.logs):
+            with log.open("w") as output:
+                self.processes.append(
+                    subprocess.Popen(
+                        [*PEGASUS, "pretrain", *arguments, f"--workdir={workdir}"],
+                        env=shared | {"JAX_PROCESS_ID": str(index)},
+                        stdout=output,
+                        stderr=output,
+                    )
+                )
+
+    def wait_for_line(self, start: str) -> None:
+        while (
+            self.processes[0].poll() is None and f"\n{start}" not in f"\n{self.logs[0].read_text()}"
+        ):
+            time.sleep(0.02)
+
+    def wait(self, timeout: float | None = None) -> list[int]:
+        try:
+            return [process.wait(timeout) for process in self.processes]
+        finally:
+            for process in self.processes:
+                process.kill()
+
+    def expect(self, condition: bool, what: str) -> None:
+        if not condition:
+            sys.exit(f"{what}. See {self.logs[0]} and {self.logs[1]}.")
+
+
+def ending(workdir: Path) -> dict[str, str]:
+    digests = {
+        name: json.loads(subprocess.check_output([*PEGASUS, "inspect", path, "--json"]))["digest"]
+        for name, path in (("digest", workdir), ("best", workdir / "best"))
+    }
+    return digests | {"metrics": (workdir / "metrics.jsonl").read_text()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--vocab", required=True)
+    parser.add_argument("--workdir", required=True, type=Path, help="a new folder")
+    parser.add_argument("--kills", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=2500)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    options.workdir.mkdir(parents=True)
+    arguments = [*SMALL_RUN, f"--data={options.data}", f"--vocab={options.vocab}"]
+    arguments.append(f"--steps={options.steps}")
+    whole, killed = options.workdir / "whole", options.workdir / "killed"
+
+    job = Job(arguments, whole)
+    job.wait_for_line("step ")
+    started = time.monotonic()
+    job.expect(job.wait() == [0, 0], "The uninterrupted run failed")
+    # On average the kills then use up two thirds of the run.
+    longest_life = (time.monotonic() - started) * 4 / 3 / options.kills
+
+    rng = random.Random(options.seed)
+    kills: collections.Counter[str] = collections.Counter()
+    slowest_exit = 0.0
+    for kill in range(1, options.kills + 1):
+        victim, number = rng.randrange(2), rng.choice([signal.SIGTERM, signal.SIGKILL])
+        job = Job(arguments, killed)
+        job.wait_for_line("Task " if rng.random() < SHARE_KILLED_AT_START_UP else "step ")
+        time.sleep(rng.uniform(0, longest_life))
+        job.expect(job.processes[victim].poll() is None, "The job ended before it was killed")
+        job.processes[victim].send_signal(number)
+        sent = time.monotonic()
+        statuses = job.wait(HANG_SECONDS)
+        took = time.monotonic() - sent
+        if number == signal.SIGTERM:
+            job.expect(statuses == [75, 75], f"SIGTERM led to the statuses {statuses}")
+        else:
+            job.expect(statuses[1 - victim] not in (0, 75), f"SIGKILL led to {statuses}")
+            slowest_exit = max(slowest_exit, took)
+        kills[f"{number.name} to process {victim}"] += 1
+        saved = [int(path.name) for path in killed.glob("checkpoints/*") if path.name.isdecimal()]
+        print(
+            f"{kill}: {number.name} to process {victim}, statuses {statuses} after {took:.1f} s, "
+            f"latest checkpoint {max(saved, default=None)}",
+            flush=True,
+        )
+
+    job = Job(arguments, killed)
+    job.expect(job.wait() == [0, 0], "The last start failed")
+    expected, reached = ending(whole), ending(killed)
+    differing = [name for name in expected if expected[name] != reached[name]]
+    summary = {"kills": kills, "slowest_exit_after_sigkill_seconds": round(slowest_exit, 1)}
+    print(json.dumps(summary | {"digest": reached["digest"], "differing": differing}))
+    sys.exit(bool(differing))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,216 @@
+import io
+import json
+import subprocess
+import sys
+
+import jax
+import pytest
+
+import pegasus_jax
+from pegasus_jax.text.vocabulary import Vocabulary
+from tests.jobs import metrics
+from tests.texts import documents, pairs, read_rows, write_rows
+
+WORKED = "Cats chase mice. Birds sing loudly. Cats chase dogs daily. Dogs sleep."
+
+
+def modules_loaded_by(code):
+    script = f"import sys\n{code}\nprint(*sys.modules, file=sys.stderr)"
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    return set(done.stderr.split())
+
+
+def test_help_loads_no_heavy_library():
+    loaded = modules_loaded_by("from pegasus_jax.cli.main import *; build_parser().format_help()")
+    assert not loaded & {"jax", "tensorflow", "numpy"}
+
+
+def test_a_summarizer_loads_no_tensorflow(micro):
+    code = (
+        f"from pegasus_jax import Summarizer; Summarizer({str(micro.finetuned)!r}).summarize(['a'])"
+    )
+    assert "tensorflow" not in modules_loaded_by(code)
+
+
+def test_every_public_name_exists():
+    assert all(callable(getattr(pegasus_jax, name)) for name in pegasus_jax.__all__)
+
+
+def test_vocab(command, tmp_path):
+    texts = documents(2000)
+    data, out = write_rows(tmp_path / "a.jsonl", texts), tmp_path / "new" / "spiece.model"
+    arguments = ["vocab", "--data", data, "--size", 55, "--out", out, "--json"]
+    result = command(*arguments, "--sample-characters", 20_000)
+    assert "on 20,000 characters" in result.err
+    assert result.json["ids"] == Vocabulary.load(out).size == 158
+    assert result.json["unknown_rate"] == 0
+    assert command(*arguments, "--sample-characters", 20_000).json == result.json
+    assert "--overwrite" in command(*arguments, "--type", "bpe", status=2).err
+    assert Vocabulary.load(out).digest == result.json["sha256"]
+
+
+def test_tasks(command):
+    listed = {row["name"]: row for row in command("tasks", "--json").json_lines}
+    assert listed["c4_news"] == {"name": "c4_news", "kind": "mixture", "source": "c4 + news"}
+    assert listed["xsum"]["source"] == "tfds:xsum:1.1.0"
+
+
+def test_preview_shows_the_worked_case(command, tmp_path):
+    data = write_rows(tmp_path / "a.jsonl", ["", WORKED, "One sentence only."])
+    result = command("preview", "--data", data, "--gap-ratio", 0.5, "--json")
+    assert result.json["selected"] == [0, 2]
+    assert result.json["scores"] == [1 / 3, 0, 1 / 2, 1 / 6]
+    assert result.json["inputs"] == "[MASK1] Birds sing loudly. [MASK1] Dogs sleep."
+    assert result.json["targets"] == "Cats chase mice. Cats chase dogs daily."
+    assert "3 records gave 1 examples; dropped 2 (66.7%)" in result.err
+    assert "Packing fill" in result.err
+
+
+def test_preview_is_in_colour_and_text_stays_text(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    (tmp_path / "texts").mkdir()
+    (tmp_path / "texts" / "a.txt").write_text(
+        "The [red]cat[/red] quits.\n\nThe \x1b[2J cat is here."
+    )
+    shown = command("preview", "--data", tmp_path / "texts", "--objective", "lead").out
+    assert "\x1b[1;33mThe [red]cat[/red] quits." in shown
+    assert "\x1b[2J" not in shown
+
+
+def test_preview_warns_where_summaries_equal_their_documents(command, tmp_path):
+    data = write_rows(tmp_path / "a.jsonl", [{"a": text, "b": text} for text in documents(5)])
+    result = command("preview", "--data", data, "--input-field", "a", "--target-field", "b")
+    assert "in 5 of 5 records the summary equals its document" in result.err
+
+
+def test_the_model_learns_and_evaluate_score_and_summarize_agree(micro, command, tmp_path):
+    rows = pairs(37, seed=3)
+    data = write_rows(tmp_path / "test.jsonl", rows)
+    model = ["--checkpoint", micro.finetuned, "--json"]
+    scores = command("evaluate", *model, "--data", data, "--out", tmp_path / "out").json
+    assert list(scores) == ["examples", "rouge1", "rouge2", "rougeL", "rougeLsum"]
+    assert scores["examples"] == 37
+    assert scores["rouge2"] > 80  # Only by naming the document's own subject.
+    assert command("score", tmp_path / "out" / "predictions.jsonl", "--json").json == scores
+
+    saved = read_rows(tmp_path / "out" / "predictions.jsonl")
+    assert [row["reference"] for row in saved] == [row["summary"] for row in rows]
+    summaries = command("summarize", *model, data, "--batch-size", 3).json_lines
+    assert [row["summary"] for row in summaries] == [row["prediction"] for row in saved]
+
+
+def test_summarize_reads_standard_input_and_reports_cuts(micro, command, monkeypatch):
+    texts = ["The kind dog quits the storm. " * 30, "", "The lazy bird finds the cat. " * 2]
+    lines = "".join(json.dumps({"text": text}) + "\n" for text in texts)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines.encode())))
+    result = command("summarize", "--checkpoint", micro.finetuned / "best", "--beam-size", 3)
+    assert result.out == "The dog\n\nThe bird\n"
+    assert "1 of 3 documents were cut" in result.err
+
+
+def test_inspect(micro, command):
+    facts = command("inspect", micro.finetuned, "--json").json
+    attention, feed_forward, norm = 4 * 16 * 16, 2 * 16 * 32 + 16 + 32, 2 * 16
+    assert facts["parameters"] == 191 * 16 + 3 * attention + 2 * feed_forward + 7 * norm
+    assert [(each["stage"], each["steps"]) for each in facts["origin"]] == [
+        ("pretrain", 24),
+        ("finetune", 450),
+    ]
+    assert command("inspect", micro.finetuned / "checkpoints" / "450", "--json").json == facts
+    assert command("inspect", micro.pretrained, "--json").json["digest"] != facts["digest"]
+
+
+def test_a_users_own_tasks_and_metrics(micro, command, tmp_path):
+    rows = "".join(f"{row['document']};{row['summary']}\n" for row in pairs(30))
+    (tmp_path / "mail.csv").write_text(f"Body;Subject\n{rows}", encoding="utf-16")
+    (tmp_path / "mine.py").write_text(f"""
+import pegasus_jax, seqio, tensorflow as tf
+
+def shortest(targets, predictions):
+    return {{"shortest": min(map(len, targets))}}
+
+pegasus_jax.register_summarization_task(
+    "mail", {{"train": "{tmp_path}/mail.csv", "test": "{tmp_path}/mail.csv"}},
+    input_field="body", target_field="subject", metric_fns=[shortest],
+)
+seqio.TaskRegistry.add(
+    "lines",
+    seqio.TextLineDataSource({{"train": "{micro.pairs}", "test": "{micro.held_out}"}}),
+    pegasus_jax.output_features(),
+    [
+        seqio.map_over_dataset(lambda line: {{"inputs": line, "targets": "The cat"}}),
+        seqio.preprocessors.tokenize_and_append_eos,
+    ],
+    metric_fns=[shortest],
+)
+""")
+    for task, examples in (("mail", 30), ("lines", 20)):
+        own = ["--module", tmp_path / "mine.py", "--task", task]
+        log = command(
+            *("finetune", *micro.rows, *own, "--init-from", micro.finetuned),
+            *("--workdir", tmp_path / task, "--steps", 2, "--learning-rate", 0.03),
+        ).err
+        assert ("resumes by replay" in log) == (task == "lines")
+        scores = command("evaluate", "--checkpoint", tmp_path / task, *own, "--json").json
+        assert (scores["examples"], scores["shortest"]) == (examples, 7)
+
+
+@pytest.mark.slow
+def test_pretraining_from_python_needs_only_data(tmp_path):
+    data = write_rows(tmp_path / "a.jsonl", documents(120))
+    lengths = ["Data.input_length = 32", "Data.target_length = 16", "Training.batch_size = 8"]
+    pegasus_jax.pretrain(tmp_path / "run", gin_bindings=[f"Data.files = {data!r}", *lengths])
+    rows = metrics(tmp_path / "run")
+    assert len(rows) == 100
+    assert rows[99]["validation_loss"] < rows[0]["loss"] / 2
+    assert Vocabulary.load(tmp_path / "run" / "spiece.model").size < 200
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--gin.Training.stepz=3"], "Did you mean 'Training.steps'"),
+        (["--task", "xsun"], "Did you mean 'xsum'"),
+        (["--data", "absent.jsonl"], "absent.jsonl does not exist"),
+        (["--data", "*.absent"], "No file matches"),
+        (["--gin.Compute.dtype='float16'"], "Use 'bfloat16'"),
+        (["--batch-size", 12], "such as 8 or 16"),
+        (["--mesh", "data=3"], "does not fit the 8 device(s)"),
+        (["--mesh", "model=2"], "data, fsdp or tensor"),
+        (["--model", "huge"], "Choose from: base, large, small, tiny"),
+        (["--objective", "ind-orig"], "Did you mean 'ind_orig'"),
+        (["--vocab", "absent.model"], "no vocabulary file"),
+        (["--module", "absent.py"], "does not exist"),
+        (["--gin_file", "absent.gin"], "no gin file absent.gin"),
+        (["--input-field", "body"], "Its fields are: 'text'"),
+        (["--steps", "many"], "invalid int value"),
+        (["--step", "3"], "unrecognized arguments"),
+    ],
+)
+def test_wrong_input_exits_2_before_anything_compiles(micro, command, tmp_path, arguments, message):
+    compiled = []
+
+    def listener(event, seconds, **details):
+        compiled.extend([event] if "/compile/" in event and "trace" not in event else [])
+
+    jax.clear_caches()
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    data = [] if "--task" in arguments else ["--data", micro.corpus]
+    result = command("pretrain", "--workdir", tmp_path, *micro.model, *data, *arguments, status=2)
+    jax.monitoring.unregister_event_duration_listener(listener)
+    assert message in result.err
+    assert len(result.err.splitlines()) == 1
+    assert not compiled
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_corpus_of_single_sentences_is_refused(micro, command, tmp_path):
+    data = write_rows(tmp_path / "a.jsonl", documents(20, sentences=(1, 1)))
+    result = command(
+        "pretrain", "--workdir", tmp_path / "run", *micro.model, "--data", data, status=2
+    )
+    assert "two sentences or more" in result.err

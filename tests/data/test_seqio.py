@@ -1,0 +1,148 @@
+"""Our vocabulary and tasks, used through SeqIO alone."""
+
+import random
+
+import pytest
+import seqio
+import tensorflow as tf
+
+import pegasus_jax
+from pegasus_jax.data import registry, settings
+from pegasus_jax.data.objectives.config import ObjectiveConfig
+from pegasus_jax.errors import UserError
+from pegasus_jax.text.vocabulary_training import train_vocabulary
+from tests.texts import documents, pairs, write_rows
+
+LENGTHS = {"inputs": 64, "targets": 32}
+
+
+@pytest.fixture(autouse=True)
+def _vocabulary_by_variable(vocab_file, monkeypatch):
+    monkeypatch.setenv("PEGASUS_VOCAB", str(vocab_file))
+
+
+def test_python_and_graph_agree():
+    vocabulary, rng = pegasus_jax.SeqioVocabulary(), random.Random(0)
+    pieces = [
+        "The cat",
+        " ",
+        "\n",
+        "\r\n",
+        "\r",
+        "<n>",
+        "＜n＞",
+        "</s>",
+        "☃",
+        "今天",
+        "\t",
+        "ﬁ",
+        "\0",
+    ]
+    texts = ["", *("".join(rng.choices(pieces, k=8)) for _ in range(200))]
+    in_graph = tf.data.Dataset.from_tensor_slices(texts).map(vocabulary.encode_tf)
+    decoded = in_graph.map(lambda ids: vocabulary.decode_tf(tf.concat([[2], ids, [1, 110]], 0)))
+    for text, ids, again in zip(texts, in_graph, decoded, strict=True):
+        assert ids.numpy().tolist() == vocabulary.encode(text)
+        assert again.numpy().decode() == vocabulary.decode([2, *ids.numpy(), 1, 110])
+    assert (vocabulary.pad_id, vocabulary.eos_id, vocabulary.unk_id) == (0, 1, 105)
+    assert vocabulary.vocab_size == 191
+
+
+def test_the_released_vocabulary_in_the_graph(real_data):
+    vocabulary = pegasus_jax.SeqioVocabulary(real_data / "released" / "spiece.model")
+    ids = vocabulary.encode_tf(tf.constant("To ensure a smooth flow of bank resolutions."))
+    assert ids.numpy().tolist() == [413, 615, 114, 2291, 1971, 113, 1679, 10710, 107]
+
+
+def test_the_lazy_vocabulary_prefers_the_checkpoint_then_the_flag(
+    tmp_path, vocabulary, monkeypatch
+):
+    lazy, other = pegasus_jax.SeqioVocabulary(), train_vocabulary(documents(50), 55)
+    (tmp_path / "other.model").write_bytes(other.model)
+    flag = settings.DataConfig(vocab=str(tmp_path / "other.model"))
+    assert lazy.resolve().digest == vocabulary.digest
+    with settings.use(settings.Settings(flag)):
+        assert lazy.resolve().digest == other.digest
+    with settings.use(settings.Settings(flag, vocabulary=vocabulary)):
+        assert lazy.resolve().digest == vocabulary.digest
+    monkeypatch.delenv("PEGASUS_VOCAB")
+    with pytest.raises(UserError, match="--vocab"):
+        lazy.encode("text")
+
+
+def test_a_task_with_another_vocabulary_is_refused(tmp_path, vocab_file, vocabulary):
+    same_size = train_vocabulary(
+        [*documents(300, seed=9), "αβγδεζηθικλμνξοπρστυφχψω " * 50], 88, "bpe"
+    )
+    (tmp_path / "other.model").write_bytes(same_size.model)
+    plain = seqio.Feature(seqio.SentencePieceVocabulary(str(vocab_file)))
+    source = seqio.FunctionDataSource(lambda split, shuffle_files: None, ["train"])
+    for features in (
+        pegasus_jax.output_features(tmp_path / "other.model"),
+        {"inputs": plain, "targets": plain},
+    ):
+        with pytest.raises(UserError, match="another vocabulary"):
+            registry.check_vocabularies([seqio.Task("other", source, features)], vocabulary)
+    own = seqio.Task("same", source, pegasus_jax.output_features(vocab_file))
+    registry.check_vocabularies([own], vocabulary)
+
+
+def test_a_summarization_task(tmp_path, vocabulary):
+    rows = [*pairs(20), {"document": "The cat quits. " * 50, "summary": "The cat"}]
+    pegasus_jax.register_summarization_task(
+        "plain_pairs", {"test": write_rows(tmp_path / "a.jsonl", rows)}
+    )
+    task = seqio.get_mixture_or_task("plain_pairs")
+    examples = list(task.get_dataset(LENGTHS, "test", shuffle=False).as_numpy_iterator())
+    assert task.num_input_examples("test") == 21
+    for row, example in zip(rows, examples, strict=True):
+        assert example["inputs"].tolist() == [*vocabulary.encode(row["document"])[:63], 1]
+        assert example["targets_pretokenized"].decode() == row["summary"]
+    assert examples[-1]["inputs_cut"]
+
+
+def test_shards_are_disjoint_whatever_their_seeds(tmp_path):
+    rows = [{"document": "The cat.", "summary": str(index)} for index in range(90)]
+    task = pegasus_jax.register_summarization_task(
+        "sharded", write_rows(tmp_path / "a.jsonl", rows)
+    )
+    seen = [
+        int(example["targets_pretokenized"].numpy())
+        for index in range(4)
+        for example in task.get_dataset(LENGTHS, seed=index, shard_info=seqio.ShardInfo(index, 4))
+    ]
+    assert sorted(seen) == list(range(90)) != seen
+
+
+def test_a_pretraining_mixture_packs_with_seqio_converter(tmp_path):
+    for name in ("plain_a", "plain_b"):
+        pegasus_jax.register_pretraining_task(
+            name, write_rows(tmp_path / f"{name}.jsonl", documents(30))
+        )
+    seqio.MixtureRegistry.add("plain_ab", ["plain_a", "plain_b"], seqio.mixing_rate_num_examples)
+    dataset = seqio.get_dataset(
+        "plain_ab", LENGTHS, seqio.EncDecFeatureConverter(pack=True), seed=0
+    )
+    for row in dataset.take(5).as_numpy_iterator():
+        assert 2 in row["encoder_input_tokens"]
+        assert row["decoder_target_tokens"].any()
+
+
+def test_masks_are_seeded_and_drawn_afresh_each_epoch_after_the_cache(tmp_path):
+    file = write_rows(tmp_path / "a.jsonl", documents(1, sentences=(30, 30)))
+    task = pegasus_jax.register_pretraining_task("epochs", file)
+    assert isinstance(task.preprocessors[0], seqio.CacheDatasetPlaceholder)
+
+    def targets(seed):
+        with settings.use(settings.Settings(objective=ObjectiveConfig(strategy="random"))):
+            dataset = task.get_dataset(None, shuffle=False, seed=seed, num_epochs=5)
+        return [tuple(example["targets"]) for example in dataset.as_numpy_iterator()]
+
+    assert targets(0) == targets(0)
+    assert len({*targets(0), *targets(10)}) == 10
+
+
+def test_a_taken_name_is_refused():
+    pegasus_jax.register_pretraining_task("taken", "a.jsonl")
+    with pytest.raises(UserError, match="name is taken"):
+        pegasus_jax.register_pretraining_task("taken", "b.jsonl")

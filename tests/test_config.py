@@ -1,0 +1,113 @@
+import jax
+import pytest
+
+from pegasus_jax import config
+from pegasus_jax.data import registry, settings
+from pegasus_jax.errors import UserError
+from pegasus_jax.model.weights import count_parameters
+from pegasus_jax.sharding import make_mesh
+from pegasus_jax.training.step import abstract_state, make_train_step
+
+
+def names(pattern):
+    return sorted(str(f.relative_to(config.GIN_FOLDER)) for f in config.GIN_FOLDER.glob(pattern))
+
+
+RECIPES = [
+    *(
+        [name]
+        for name in names("runs/*.gin")
+        if "/paper_" not in name and "transformer" not in name
+    ),
+    *(["models/large.gin", name] for name in names("tasks/*.gin")),
+    ["tasks/aeslc.gin", "runs/transformer_base.gin"],
+    *([name] for name in names("objectives/mlm*.gin")),
+]
+
+
+@pytest.mark.parametrize("files", RECIPES, ids=lambda files: files[-1])
+def test_every_recipe_resolves_and_its_step_traces(files):
+    run = config.load(
+        files, [] if "Data.task" in config.load(files).bound else ["Data.task = 'c4'"]
+    )
+    with settings.use(settings.Settings(run.data, run.objective)):
+        layout = registry.batch_layout(registry.find_tasks(pairs=False), run.training.batch_size)
+    mesh = make_mesh(run.mesh)
+    step = make_train_step(run.model, run.compute, run.optimizer, run.step, mesh)
+    state = abstract_state(run.model, mesh)
+    batch = {k: jax.ShapeDtypeStruct((layout.rows, n), "int32") for k, n in layout.lengths.items()}
+    after, metrics = step.eval_shape(state, batch)
+    assert jax.tree.map(lambda x: x.shape, after) == jax.tree.map(lambda x: x.shape, state)
+    assert ("mlm_loss" in metrics) == (run.objective.mlm_rate > 0)
+
+
+def test_the_recipes_say_what_the_paper_says():
+    mixed = config.load(["runs/large_mixed.gin"])
+    assert count_parameters(mixed.model) == 568_503_296
+    assert (mixed.training.steps, mixed.training.batch_size) == (1_500_000, 8192)
+    assert (mixed.data.task, mixed.data.pack, mixed.optimizer.learning_rate) == (
+        "c4_news",
+        False,
+        0.01,
+    )
+    objective = mixed.objective
+    assert (objective.gap_ratio, objective.max_gap_ratio) == (0.15, 0.45)
+    assert (objective.score_noise, objective.unmasked_share) == (0.2, 0.2)
+    base = config.load(["runs/base.gin"], ["Model.vocab_size = 32103"])
+    assert round(count_parameters(base.model) / 1e6) == 223
+    assert (base.training.batch_size, base.objective.gap_ratio) == (256, 0.3)
+    cnn = config.load(["gin/tasks/cnn_dailymail.gin"])
+    assert (cnn.data.input_length, cnn.data.target_length, cnn.training.steps) == (
+        1024,
+        128,
+        210_000,
+    )
+    assert (cnn.decoding.beam_size, cnn.decoding.alpha, cnn.step.label_smoothing) == (8, 0.8, 0.1)
+
+
+@pytest.mark.parametrize("name", ["random", "lead", "ind_orig", "ind_uniq", "seq_orig", "seq_uniq"])
+def test_an_objective_replaces_that_of_a_recipe(name):
+    objective = config.load(["runs/large_mixed.gin", config.preset("objective", name)]).objective
+    assert (objective.strategy, objective.score_noise, objective.max_gap_ratio) == (name, 0, None)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_saved_configuration_replays(tmp_path, encoding):
+    bindings = [
+        """Data.sources = {'a': ["it's é.csv", 'b *.txt'], 'c': {'train': 'gs://b/x'}}""",
+        "Training.skip_batches = [(3, 4)]",
+        "STEPS = 5e5",
+        "Training.steps = %STEPS",
+    ]
+    run = config.load(["runs/large_c4.gin"], bindings)
+    (tmp_path / "config.gin").write_text(run.to_gin(), encoding, newline="\r\n")
+    assert config.load([tmp_path / "config.gin"]).values() == run.values()
+    assert run.training.steps == 500_000
+
+
+@pytest.mark.parametrize(
+    ("binding", "message"),
+    [
+        ("Training.stepz = 3", "Did you mean 'Training.steps'"),
+        ("Trainng.steps = 3", "Did you mean 'Training'"),
+        ("Training.dropout = 0.2", "Step.dropout"),
+        ("TRAIN_STEPS = 3", "nothing refers to %TRAIN_STEPS"),
+        ("Training.steps = %NOWHERE", "macro"),
+        ("train/Training.steps = 3", "has a scope"),
+        ("Data.task = xsum", "needs quotes"),
+        ("Data.task = 'xsum", "needs quotes"),
+        ("Training.steps = '3'", "must be a whole number"),
+        ("Training.steps = 2.5", "must be a whole number"),
+        ("Training.steps = True", "must be a whole number"),
+        ("Data.pack = 'False'", "True or False"),
+        ("Objective.strategy = 'best'", "one of 'random'"),
+        ("Objective.gap_ratio = 30", "between 0 and 1"),
+        ("Compute.dtype = 'float16'", "bfloat16"),
+        ("Data.mixture = {'a': -1}", "0 or more"),
+        ("Data.files = ['s3://bucket/a']", "only local paths and gs://"),
+        ("include 'runs/larg_c4.gin'", "Did you mean 'runs/large_c4.gin'"),
+    ],
+)
+def test_a_wrong_binding_names_its_remedy(binding, message):
+    with pytest.raises(UserError, match=message):
+        config.load([], [binding])

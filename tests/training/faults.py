@@ -1,0 +1,58 @@
+"""Given to a job as --module: brings about a real fault at an exact point of the run."""
+
+import json
+import os
+import resource
+import signal
+
+import jax
+import orbax.checkpoint as ocp
+
+from pegasus_jax.training import loop, validation
+
+FAULT = json.loads(os.environ["PEGASUS_TEST_FAULT"])
+_steps_done = [0]
+
+
+def strike(point):
+    here = (point, _steps_done[0], jax.process_index())
+    if here != (FAULT["in"], FAULT["step"], FAULT.get("process", 0)):
+        return
+    if FAULT["what"] == "full disk":
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+    else:
+        os.kill(os.getpid(), getattr(signal, FAULT["what"]))
+
+
+def before(owner, name, action):
+    original = getattr(owner, name)
+
+    def wrapped(self, *arguments, **options):
+        action(self)
+        return original(self, *arguments, **options)
+
+    setattr(owner, name, wrapped)
+
+
+def begin_step(running):
+    _steps_done[0] = running.step + 1
+    strike("step")
+
+
+def begin_save(running):
+    running.workdir.wait()
+    _saving[0] = running.step
+
+
+def commit(handler):
+    if _saving[0] == FAULT["step"] and FAULT["in"] == "save":
+        os.kill(os.getpid(), getattr(signal, FAULT["what"]))
+
+
+_saving = [0]
+before(loop.Loop, "_ballot", begin_step)
+before(loop.Loop, "_save", begin_save)
+before(validation.Validator, "__call__", lambda _: strike("validation"))
+# The arrays are written by then, and the folder is not yet committed.
+before(ocp.CompositeCheckpointHandler, "finalize", commit)
