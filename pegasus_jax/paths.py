@@ -1,5 +1,8 @@
 """Local and gs:// files. Cloud Storage has no rename or append, so only this module uses them."""
 
+import contextlib
+import fnmatch
+import functools
 import glob
 import os
 import uuid
@@ -8,7 +11,7 @@ from collections.abc import Iterable, Iterator
 import fsspec
 from etils.epath import Path as Path
 
-from pegasus_jax.errors import UserError
+from pegasus_jax.errors import UserError, require
 
 # Otherwise epath loads TensorFlow to reach Cloud Storage.
 os.environ.setdefault("EPATH_USE_TF", "0")
@@ -30,7 +33,13 @@ def as_path(path: PathLike) -> Path:
         return Path(os.path.abspath(os.path.expanduser(name)))
     if not name.startswith("gs://"):
         raise UserError(f"Cannot read {name}: only local paths and gs:// are supported.")
+    require(bool(name.split("/")[2]), f"{name} names no bucket. Write gs://BUCKET/PATH.")
     return Path(name)
+
+
+def exists(path: Path) -> bool:
+    with _plain_errors(path):
+        return path.exists()
 
 
 def expand(patterns: Iterable[PathLike]) -> list[Path]:
@@ -38,11 +47,13 @@ def expand(patterns: Iterable[PathLike]) -> list[Path]:
     files: dict[str, None] = {}
     for pattern in patterns:
         path = as_path(pattern)
-        is_glob = glob.has_magic(str(path)) and not path.exists()
-        if not is_glob and not path.exists():
-            raise UserError(f"{os.fspath(pattern)} does not exist. Check the path.")
-        matches = _glob(path) if is_glob else [path]
-        found = sorted(str(file) for match in matches for file in _files_under(match))
+        if exists(path):
+            found = sorted(_files_under(path))
+        else:
+            require(
+                glob.has_magic(str(path)), f"{os.fspath(pattern)} does not exist. Check the path."
+            )
+            found = sorted(_files_matching(path))
         if not found:
             raise UserError(f"No file matches {os.fspath(pattern)}. Check the path or pattern.")
         files.update(dict.fromkeys(found))
@@ -55,10 +66,20 @@ def revision(path: Path) -> tuple[int, int]:
     return status.length, status.mtime if is_remote(path) else os.stat(path).st_mtime_ns
 
 
+def read_bytes(path: Path) -> bytes:
+    """One whole version of a file that may be replaced meanwhile."""
+    if not is_remote(path):
+        return path.read_bytes()
+    # In one request. Path.read_bytes asks for the size first, which may be the old version's.
+    with _plain_errors(path):
+        return _storage().cat_file(str(path), concurrency=1)
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     """Replaces a file so that a reader, or a crash, sees the old content or the new."""
     if is_remote(path):
-        path.write_bytes(content)  # An object appears only when its upload is complete.
+        with _plain_errors(path):
+            _storage().pipe_file(str(path), content)  # An object appears only when complete.
         return
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
@@ -74,7 +95,7 @@ def write_bytes(path: Path, content: bytes) -> None:
 def append_bytes(path: Path, content: bytes) -> None:
     """Extends a small file. On Cloud Storage that means writing it again."""
     if is_remote(path):
-        write_bytes(path, (path.read_bytes() if path.exists() else b"") + content)
+        write_bytes(path, (read_bytes(path) if exists(path) else b"") + content)
         return
     with open(path, "ab") as file:
         file.write(content)
@@ -82,7 +103,10 @@ def append_bytes(path: Path, content: bytes) -> None:
 
 def make_folder(path: Path) -> None:
     try:
-        path.mkdir(parents=True, exist_ok=True)
+        if is_remote(path):
+            _check_remote_folder(path)
+        else:
+            path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(
             f"Cannot create the folder {path}: {error.strerror or error}. Choose another path."
@@ -90,23 +114,88 @@ def make_folder(path: Path) -> None:
 
 
 def names_in(folder: Path) -> list[str]:
-    if not folder.is_dir():
+    """Empty if there is no such folder, but never because Cloud Storage failed to answer."""
+    if not is_remote(folder):
+        return sorted(child.name for child in folder.iterdir()) if folder.is_dir() else []
+    try:
+        with _plain_errors(folder):
+            listed = _storage().ls(str(folder))
+    except FileNotFoundError:
         return []
-    # Cloud Storage lists a folder's own placeholder object too.
-    return sorted(child.name for child in folder.iterdir() if child != folder)
+    # A file lists as itself, and so does a folder's placeholder object.
+    return sorted(child.name for child in map(_in_storage, listed) if child != folder)
 
 
-def _glob(pattern: Path) -> list[Path]:
-    if is_remote(pattern):
-        return [Path(f"gs://{name}") for name in fsspec.filesystem("gs").glob(str(pattern))]
-    return [Path(name) for name in glob.glob(str(pattern), recursive=True)]
+def _check_remote_folder(path: Path) -> None:
+    """Cloud Storage has no folders to make: the name must be usable, and the bucket there."""
+    # Removing a folder would take its name for a glob, and Orbax would cut it as a URL.
+    require(
+        not set(str(path)) & set("*?[#"),
+        f"The folder {path} cannot contain *, ?, [ or # on Cloud Storage. Choose another path.",
+    )
+    try:
+        # Listing needs no permission on the bucket itself, as asking whether it exists would.
+        with _plain_errors(path):
+            _storage().ls(str(path).split("/")[2], max_results=1)
+    except FileNotFoundError as error:
+        raise FileNotFoundError("its bucket does not exist") from error
 
 
-def _files_under(path: Path) -> Iterator[Path]:
-    if not path.is_dir():
-        yield path
+def _files_matching(pattern: Path) -> Iterator[str]:
+    if not is_remote(pattern):
+        for name in glob.glob(str(pattern), recursive=True):
+            yield from _files_under(Path(name))
         return
-    for name in names_in(path):
-        # Hidden files and markers such as _SUCCESS are not data.
-        if not name.startswith((".", "_")) and (path / name).exists():
-            yield from _files_under(path / name)
+    with contextlib.suppress(FileNotFoundError), _plain_errors(pattern):
+        dotted = [part for part in pattern.parts if part.startswith(".")]
+        for name, facts in _storage().glob(str(pattern), detail=True).items():
+            # As on a disk, only a pattern that spells out the dot matches a hidden name.
+            hidden = (part for part in name.split("/") if part.startswith("."))
+            if all(any(fnmatch.fnmatchcase(part, each) for each in dotted) for part in hidden):
+                is_file = facts["type"] == "file" and not name.endswith("/")
+                yield from [f"gs://{name}"] if is_file else _files_under(_in_storage(name))
+
+
+def _files_under(path: Path) -> Iterator[str]:
+    if is_remote(path):
+        with _plain_errors(path):
+            names = _storage().find(str(path))  # One listing, however many files and folders.
+        for name in names:
+            inner_parts = _in_storage(name).relative_to(path).parts
+            if not name.endswith("/") and all(map(_is_data, inner_parts)):
+                yield f"gs://{name}"
+    elif path.is_dir():
+        for name in filter(_is_data, names_in(path)):
+            if (path / name).exists():
+                yield from _files_under(path / name)
+    else:
+        yield str(path)
+
+
+def _is_data(name: str) -> bool:
+    """Hidden files and markers such as _SUCCESS are not."""
+    return not name.startswith((".", "_"))
+
+
+def _in_storage(listed_name: str) -> Path:
+    return Path(f"gs://{listed_name}")
+
+
+@functools.cache
+def _storage() -> fsspec.AbstractFileSystem:
+    # With epath's option, which keeps objects in a zonal bucket from staying open for appends.
+    return fsspec.filesystem("gcs", finalize_on_close=True)
+
+
+@contextlib.contextmanager
+def _plain_errors(path: Path) -> Iterator[None]:
+    """Turns the storage client's own exceptions into those that a disk would raise."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, FileNotFoundError) or not is_remote(path):
+            raise
+        cause = str(error).strip().rpartition("\n")[2] or type(error).__name__
+        if getattr(error, "code", None) == 401 or str(error).startswith("Forbidden"):
+            raise PermissionError(f"These credentials give no access to {path}: {cause}") from error
+        raise OSError(f"Cloud Storage failed on {path}: {cause}") from error

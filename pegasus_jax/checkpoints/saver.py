@@ -56,7 +56,7 @@ class Saver:
         items[ABOUT] = _Files(about.to_files(checksums(arrays)))
         try:
             self._checkpointer.save(path, args=ocp.args.Composite(**items), force=True)
-        except (OSError, ValueError) as error:
+        except Exception as error:  # Storage clients raise their own kinds.
             raise _failure(path, error) from error
         self._saving = path, self._finisher.submit(self._finish, path, keep)
 
