@@ -35,4 +35,4 @@ def _train(
 
     from pegasus_jax.training.start import train  # TensorFlow loads only for a sound config.
 
-    train(stage, run, workdir)
+    train(stage, run, paths.as_path(workdir))

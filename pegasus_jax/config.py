@@ -77,7 +77,8 @@ def as_bindings(values: Mapping[str, Any]) -> list[str]:
 def _find(name: str) -> paths.Path | None:
     """A gin file by its path, or by its name among the built-in ones, with or without gin/."""
     built_in = GIN_FOLDER / name.removeprefix("gin/")
-    return next((f for f in (paths.as_path(name), built_in) if f.exists() and not f.is_dir()), None)
+    files = (paths.as_path(name), built_in)
+    return next((file for file in files if paths.exists(file) and not file.is_dir()), None)
 
 
 def _open(name: str) -> io.StringIO:
@@ -97,7 +98,9 @@ def _parse(text: str, source: str) -> None:
         gin.parse_config(text)
     except OSError as error:
         missing = re.search(r"Unable to open file: (.*?)\. Searched", str(error))
-        name = missing[1] if missing else source
+        if not missing:
+            raise UserError(f"Cannot read {source}: {str(error).splitlines()[0]}") from error
+        name = missing[1]
         known = [str(file.relative_to(GIN_FOLDER)) for file in GIN_FOLDER.glob("*/*.gin")]
         raise UserError(f"There is no gin file {name}. {suggest(name, known)}") from error
     except (SyntaxError, tokenize.TokenError, UnicodeError) as error:

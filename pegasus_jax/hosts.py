@@ -52,8 +52,9 @@ def _in_cluster() -> bool:
         for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
     ):
         return True
-    # Setting this variable says that the machine is no TPU VM. Otherwise ask the devices.
-    return "TPU_SKIP_MDS_QUERY" not in os.environ and _has_tpu_chips()
+    # A TPU host learns of the others from the metadata server or, under GKE, from a variable.
+    can_ask = "TPU_SKIP_MDS_QUERY" not in os.environ or "TPU_WORKER_HOSTNAMES" in os.environ
+    return can_ask and _has_tpu_chips()
 
 
 def _has_tpu_chips() -> bool:

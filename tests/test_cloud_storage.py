@@ -282,10 +282,25 @@ class TestCommands:
         assert cause in message
 
     @pytest.mark.parametrize("status", [401, 403])
-    def test_denied_access_is_explained(self, storage, command, status):
+    @pytest.mark.parametrize(
+        "arguments",
+        ["score", "inspect", "preview --gin_file", "tasks --module", "vocab --size 9 --out"],
+    )
+    def test_denied_access_is_explained(self, storage, command, arguments, status):
         storage.intercept = lambda *_: status
-        (message,) = command("score", f"{GS}/pairs.jsonl", status=2).err.splitlines()
+        (message,) = command(*arguments.split(), f"{GS}/x.py", status=2).err.splitlines()
         assert "credentials" in message
+
+    @pytest.mark.parametrize("status", [401, 403])
+    @pytest.mark.parametrize("part", ["/weights/_METADATA", "/weights/manifest.ocdbt"])
+    def test_a_fault_of_the_service_is_not_damage(self, storage, command, pretrained, part, status):
+        storage.intercept = lambda _, name: name.endswith(part) and status
+        assert "may be sound" in command("inspect", pretrained, status=1).err
+
+    def test_a_module(self, storage, command):
+        source = "import pegasus_jax\npegasus_jax.register_pretraining_task('remote', 'a.txt')"
+        storage.put("tasks.py", source.encode())
+        assert "remote" in command("tasks", "--module", f"{GS}/tasks.py").out
 
     def test_two_processes_start_from_another_run_and_save(self, storage, command, pretrained):
         source = storage.under("whole/")

@@ -51,7 +51,7 @@ def test_the_recipes_say_what_the_paper_says():
         0.01,
     )
     objective = mixed.objective
-    assert (objective.gap_ratio, objective.max_gap_ratio) == (0.15, 0.45)
+    assert objective.gap_ratio_range == (0.15, 0.45)
     assert (objective.score_noise, objective.unmasked_share) == (0.2, 0.2)
     base = config.load(["runs/base.gin"], ["Model.vocab_size = 32103"])
     assert round(count_parameters(base.model) / 1e6) == 223
@@ -68,7 +68,7 @@ def test_the_recipes_say_what_the_paper_says():
 @pytest.mark.parametrize("name", ["random", "lead", "ind_orig", "ind_uniq", "seq_orig", "seq_uniq"])
 def test_an_objective_replaces_that_of_a_recipe(name):
     objective = config.load(["runs/large_mixed.gin", config.preset("objective", name)]).objective
-    assert (objective.strategy, objective.score_noise, objective.max_gap_ratio) == (name, 0, None)
+    assert (objective.strategy, objective.score_noise, objective.gap_ratio_range) == (name, 0, None)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

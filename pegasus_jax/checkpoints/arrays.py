@@ -1,6 +1,7 @@
 """Restoring a checkpoint's arrays onto any mesh, and proving that they are the ones saved."""
 
 import hashlib
+import re
 from typing import Any
 
 import jax
@@ -16,8 +17,13 @@ Tree = dict[str, Any]
 
 # Part of the format. They are even, so each element's weight is odd and any change to it shows.
 _AXIS_FACTORS = np.array([0x9E3779B2, 0x85EBCA76, 0xC2B2AE3E], np.uint32)
-# Faults of the storage service rather than of the checkpoint, in TensorStore's words.
-_PASSING_FAULTS = ("UNAVAILABLE", "PERMISSION_DENIED", "UNAUTHENTICATED", "DEADLINE_EXCEEDED")
+# Faults of the machine or the storage service, which say nothing about the checkpoint.
+_PASSING_FAULTS = re.compile(
+    "UNAVAILABLE|PERMISSION_DENIED|UNAUTHENTICATED|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|ABORTED|"
+    "MemoryError|PermissionError|ConnectionError|TimeoutError|HttpError|"
+    "Forbidden|ClientConnector|ClientOSError|ClientPayloadError|ServerDisconnected|ProxyError|"
+    "RefreshError|Too many open files|Input/output error|Stale file handle"
+)
 
 
 def restore(checkpoint: Checkpoint, abstract: Tree) -> Tree:
@@ -33,10 +39,11 @@ def restore(checkpoint: Checkpoint, abstract: Tree) -> Tree:
                 checkpoint.path / item, args=ocp.args.StandardRestore(tree)
             )
     except Exception as error:  # Orbax and TensorStore raise many kinds, Exception itself too.
-        fault = f"{error.__cause__ or error}"
+        cause = error.__cause__ or error
+        fault = f"{type(cause).__name__}: {cause}"
     if fault := next(filter(None, hosts.gather(fault)), None):
-        if any(word in fault for word in _PASSING_FAULTS):
-            raise RunError(f"Cannot read {checkpoint.path} just now: {fault}")
+        if _PASSING_FAULTS.search(fault):
+            raise RunError(f"Cannot restore {checkpoint.path}, though it may be sound: {fault}")
         raise DamagedCheckpoint(checkpoint.path, fault)
     for name, checksum in checksums(restored).items():
         if checksum != checkpoint.checksums[name]:

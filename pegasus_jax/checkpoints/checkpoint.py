@@ -63,7 +63,9 @@ class Checkpoint:
         """The latest step of a work directory, the one in WORKDIR/best, or one step's folder."""
         path = paths.as_path(name)
         remedy = "Give a work directory, WORKDIR/best or WORKDIR/checkpoints/STEP."
-        require(path.exists(), f"There is no checkpoint at {name}: it does not exist. {remedy}")
+        require(
+            paths.exists(path), f"There is no checkpoint at {name}: it does not exist. {remedy}"
+        )
         for folder in (path / "checkpoints", path):
             if steps := whole_steps(folder):
                 return cls.read(folder / str(steps[-1]))

@@ -33,8 +33,14 @@ def set_up() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Its banner ignores the log level.
     warnings.simplefilter("ignore")
-    for name in ("absl", "asyncio", "tensorflow"):
+    for name in ("absl", "asyncio", "gcsfs", "tensorflow"):
         logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.CRITICAL)
+
+
+def keep_native_output_off_stdout() -> None:
+    """Gloo, which joins CPU hosts, announces each connection on standard output."""
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+    os.dup2(2 if os.environ.get("PEGASUS_VERBOSE") else os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def is_first_host() -> bool:

@@ -48,7 +48,8 @@ def vocab(options: Options) -> None:
 
     run = config.load(*flags.gin_inputs(options))
     out = paths.as_path(options.out)
-    require(not out.is_dir(), f"--out {options.out} is a folder. Name the file to write.")
+    is_folder = paths.exists(out) and out.is_dir()
+    require(not is_folder, f"--out {options.out} is a folder. Name the file to write.")
 
     from pegasus_jax.data import registry, sampling, settings
     from pegasus_jax.text.vocabulary_training import measure_coverage, train_vocabulary

@@ -106,7 +106,7 @@ def gin_inputs(options: Options) -> tuple[list[str], list[str]]:
     presets = [config.preset(kind, given[kind]) for kind in ("model", "objective") if kind in given]
     values = {name: value for name, value in given.items() if "." in name}
     if "Objective.gap_ratio" in values:
-        values["Objective.max_gap_ratio"] = None
+        values["Objective.gap_ratio_range"] = None
     if "mesh" in given:
         values |= {"Mesh.data": None, "Mesh.fsdp": None, "Mesh.tensor": 1} | _mesh(given["mesh"])
     bindings = [*config.as_bindings(values), *given.get("gin_bindings", ()), *options.gin_overrides]

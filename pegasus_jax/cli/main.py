@@ -4,6 +4,7 @@ import argparse
 import importlib.metadata
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Sequence
 from typing import NoReturn
@@ -13,6 +14,7 @@ from pegasus_jax.cli.flags import split_gin_overrides
 from pegasus_jax.errors import Preempted, RunError, UserError
 
 EXIT_FAILED, EXIT_USER_ERROR, EXIT_PREEMPTED, EXIT_INTERRUPTED = 1, 2, 75, 130
+_FAREWELL_SECONDS = 30
 
 
 class _Parser(argparse.ArgumentParser):
@@ -66,11 +68,18 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def run() -> None:
+    if "JAX_NUM_PROCESSES" in os.environ:
+        console.keep_native_output_off_stdout()
     try:
         status = main(sys.argv[1:])
     except Exception:
         traceback.print_exc()
         status = EXIT_FAILED
+    if status == EXIT_USER_ERROR:
+        # If the error was this host's alone, the others never come to JAX's farewell.
+        watchdog = threading.Timer(_FAREWELL_SECONDS, os._exit, [status])
+        watchdog.daemon = True
+        watchdog.start()
     if status not in (EXIT_FAILED, EXIT_INTERRUPTED):
         sys.exit(status)
     # An orderly exit waits for the other hosts and for saves, which after a failure may never come.

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from pegasus_jax.cli import console, flags
@@ -95,13 +96,7 @@ def evaluate(options: Options) -> None:
     from pegasus_jax.data import registry, settings
     from pegasus_jax.evaluation import evaluator
 
-    data, split = run.data, options.split
-    if data.files:  # All of these files are the split: none of them is held out.
-        split = split or "test"
-        if not str(data.files[0]).startswith("tfds:"):
-            name = data.task or registry.FILES_TASK
-            sources: dict[str, Any] = {name: {split.partition("[")[0]: data.files}}
-            data = dataclasses.replace(data, files=(), validation_files=(), sources=sources)
+    data, split = evaluator.data_to_score(run.data, options.split, checkpoint.about.run)
     vocabulary = checkpoint.about.vocabulary
     with settings.use(settings.Settings(data, run.objective, vocabulary)):
         task, *others = registry.find_tasks(pairs=True)
@@ -130,7 +125,12 @@ def summarize(options: Options) -> None:
 
     from pegasus_jax import paths
     from pegasus_jax.data.bad_rows import good_rows
-    from pegasus_jax.data.files import Fields, read_file, read_standard_input
+    from pegasus_jax.data.files import BadRow, Fields, Row, read_file, read_standard_input
+
+    def at_least_one(records: Iterator[Row | BadRow]) -> Iterator[Row | BadRow]:
+        """An empty file is an empty document, so that the lines still match the files."""
+        yield next(records, Row(("",), 1))
+        yield from records
 
     unit = run.data.text_unit
     fields = Fields.text(run.data.input_field, "file" if unit == "auto" else unit)
@@ -138,7 +138,7 @@ def summarize(options: Options) -> None:
         records = read_standard_input(fields)
     else:
         files = [file for name in options.files for file in paths.expand([name])]
-        records = (record for file in files for record in read_file(file, fields))
+        records = (record for file in files for record in at_least_one(read_file(file, fields)))
     documents = (row.values[0] for row in good_rows(records, skip=None))
     for summary in _summarizer(checkpoint, run, options).stream(documents):
         if options.json:

@@ -48,6 +48,8 @@ class Outcome:
         elif isinstance(self.record, Row) and len(self.record.values) == 2:
             document, summary = self.record.values
             counts["summary_equals_document"] += document.strip() == summary.strip()
+        elif isinstance(self.record, Row):
+            counts["document_characters"] += len(self.record.values[0])
         for example in self.examples:
             counts["examples"] += 1
             counts["inputs_cut"] += example.inputs_cut

@@ -72,7 +72,9 @@ def redeal(states: Sequence[Any], records: int, readers: int) -> list[dict[str, 
 
 
 def _lanes(ranges: Sequence[Range]) -> list[Range]:
-    return list(itertools.chain.from_iterable(_divide(ranges, LANES)))
+    # Neighbours in turn lie far apart, so that even a few rows come from all over a file.
+    lanes = _divide(ranges, LANES)
+    return [span for turn in range(LANES) for span in lanes[turn * 7 % LANES]]
 
 
 def _divide(ranges: Sequence[Range], parts: int) -> list[list[Range]]:

@@ -1,8 +1,9 @@
 """From the data settings to SeqIO tasks and their rates."""
 
 import importlib
-import importlib.util
 import sys
+import traceback
+import types
 from collections.abc import Iterable
 
 import seqio
@@ -22,23 +23,31 @@ FILES_TASK = "data"  # The task that --data makes.
 
 def import_tasks(modules: Iterable[str]) -> None:
     """Registers the built-in tasks, then those in the user's files and modules."""
-    for module in ("pegasus_tasks", *modules):
-        if not module.endswith(".py"):
-            try:
-                importlib.import_module(module)
-            except (ModuleNotFoundError, TypeError) as error:
-                raise UserError(
-                    f"Cannot import {module}: {error}. Give --module a .py file, or the name of "
-                    "a module on PYTHONPATH."
-                ) from error
-            continue
-        file = paths.as_path(module)
-        require(file.exists(), f"The module {module} does not exist. Check the path in --module.")
-        name = f"pegasus_user_tasks_{stable_hash(str(file))}"
-        spec = importlib.util.spec_from_file_location(name, file)
-        if name not in sys.modules and spec and spec.loader:
-            sys.modules[name] = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(sys.modules[name])
+    importlib.import_module("pegasus_tasks")
+    for module in modules:
+        try:
+            _import_file(module) if module.endswith(".py") else importlib.import_module(module)
+        except UserError:
+            raise
+        except Exception as error:  # It is the user's code, and may raise anything.
+            frames = traceback.extract_tb(error.__traceback__)
+            inside = [frame for frame in frames if frame.name == "<module>"]
+            where = f" ({inside[0].filename}, line {inside[0].lineno})" if inside else ""
+            raise UserError(
+                f"Cannot import {module}: {type(error).__name__}: {error}{where}. --module takes "
+                "a .py file that runs, or the name of a module on PYTHONPATH."
+            ) from error
+
+
+def _import_file(module: str) -> None:
+    file = paths.as_path(module)
+    require(paths.exists(file), f"The module {module} does not exist. Check the path in --module.")
+    name = f"pegasus_user_tasks_{stable_hash(str(file))}"
+    if name not in sys.modules:
+        code = compile(file.read_bytes(), str(file), "exec")
+        sys.modules[name] = types.ModuleType(name)
+        sys.modules[name].__file__ = str(file)
+        exec(code, vars(sys.modules[name]))  # Not importlib, which cannot read gs://.
 
 
 def registered_names() -> list[str]:

@@ -20,6 +20,7 @@ from pegasus_jax.errors import require
 log = logging.getLogger(__name__)
 
 SURVEY_RECORDS = 1000
+_CHARACTERS_IN_TEN_TOKENS = 45
 
 
 def vocabulary_sample_size(pieces: int) -> int:
@@ -109,4 +110,11 @@ def warn_of_suspect_data(task: str, counts: Counts) -> None:
             "%s: %d of %d records are dropped, as empty or under two sentences. In plain text "
             "files, --text-unit says what a document is.",
             *(task, counts["dropped"], counts["records"]),
+        )
+    if counts["document_characters"] > _CHARACTERS_IN_TEN_TOKENS * counts["input_tokens"]:
+        log.warning(
+            "%s: the documents are so long that the inputs hold a tenth of their text, or less. "
+            "Objective.long_documents = 'window' uses all of it. If a text file holds many "
+            "documents, pass --text-unit line or paragraph.",
+            task,
         )

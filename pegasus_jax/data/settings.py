@@ -61,7 +61,7 @@ def use(settings: Settings) -> Iterator[Settings]:
 def load_vocabulary(path: str) -> Vocabulary:
     """Loads a file once, and again only after it has changed."""
     file = paths.as_path(path)
-    return _load_vocabulary(path, paths.revision(file) if file.exists() else None)
+    return _load_vocabulary(path, paths.revision(file) if paths.exists(file) else None)
 
 
 @functools.lru_cache(maxsize=4)

@@ -121,7 +121,7 @@ class RecordSource(seqio.DataSource):
             records = dataclasses.replace(
                 records, held_out_share=_held_out_share(len(records)), is_held_out=is_held_out
             )
-        return records.between(0, int(first)) if first else records
+        return records.first(int(first)) if first else records
 
     def _origin(self) -> Origin:
         """The registered origin, unless the run names other data or fields for this task."""
@@ -132,13 +132,7 @@ class RecordSource(seqio.DataSource):
             origin = dataclasses.replace(
                 origin, input_field=registered.input_field, target_field=registered.target_field
             )
-        if origin.tfds_name and not location:
-            return origin
-        return dataclasses.replace(
-            origin,
-            input_field=data.input_field or origin.input_field,
-            target_field=data.target_field or origin.target_field,
-        )
+        return origin
 
     def _places(self, origin: Origin) -> dict[str, str | list[str]]:
         """By split: a TFDS split, or a list of file patterns."""
@@ -159,25 +153,30 @@ class RecordSource(seqio.DataSource):
 
     def _open_place(self, origin: Origin, split: str, place: str | list[str]) -> Split:
         current, key = settings.current(), f"{self._task}/{split}"
+        data, is_tfds = current.data, isinstance(place, str)
+        named = (data.input_field, data.target_field)
+        own = (origin.input_field, origin.target_field)
+        if is_tfds and origin == self.registered_origin:
+            input_field, target_field = own  # The flags are meant for the user's files.
+        elif origin.tfds_name and not is_tfds:
+            input_field, target_field = named
+        else:
+            input_field, target_field = named[0] or own[0], named[1] or own[1]
+
+        def fields_for(files: int) -> Fields:
+            if self.pairs:
+                return Fields.pair(input_field, target_field)
+            is_many = files > 1 or (files == 1 and paths.as_path(place[0]).is_dir())
+            unit = "file" if data.text_unit == "auto" and is_many else data.text_unit
+            return Fields.text(input_field, unit)
+
         if isinstance(place, str):
-            builder = open_tfds(str(origin.tfds_name), current.data.tfds_dir, self._task)
-            fields = [origin.input_field or ("document" if self.pairs else "text")]
-            fields += [origin.target_field or "summary"] if self.pairs else []
-            records = tfds_split(builder, place, fields)
+            builder = open_tfds(str(origin.tfds_name), data.tfds_dir, self._task)
+            records = tfds_split(builder, place, fields_for(0))
             sizes = stable_hash(*(block.size for block in records.blocks))
             current.manifest.pin(key, [records.description, len(records), sizes])
             return records
-
-        def fields_for(found: list[paths.Path]) -> Fields:
-            if self.pairs:
-                return Fields.pair(origin.input_field, origin.target_field)
-            unit = current.data.text_unit
-            is_folder = any(paths.as_path(pattern).is_dir() for pattern in place)
-            if unit == "auto" and (is_folder or len(found) > 1):
-                unit = "file"
-            return Fields.text(origin.input_field, unit)
-
-        return Split.of_files(current.manifest.files(key, place, fields_for))
+        return current.manifest.files(key, place, fields_for)
 
 
 def _as_list(patterns: paths.PathLike | Iterable[paths.PathLike]) -> list[str]:

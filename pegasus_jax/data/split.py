@@ -1,6 +1,7 @@
 """One split of a source, as runs of records that can be read from any point."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import NamedTuple
@@ -27,11 +28,8 @@ class Split:
 
     @classmethod
     def of_files(cls, indexes: Sequence[FileIndex]) -> "Split":
-        def reader(index: FileIndex, block: int) -> Callable[[int], Records]:
-            return lambda skip: read_block(index, block, skip)
-
         blocks = tuple(
-            Block(reader(index, block), 0, size)
+            Block(functools.partial(read_block, index, block), 0, size)
             for index in indexes
             for block, size in enumerate(index.counts)
             if size
@@ -52,6 +50,16 @@ class Split:
                 blocks.append(Block(block.read, block.first + first, last - first))
             offset += block.size
         return dataclasses.replace(self, blocks=tuple(blocks))
+
+    def first(self, count: int) -> "Split":
+        """The first records, not counting those on the other side of a hold-out."""
+        if self.held_out_share:
+            every = enumerate(
+                dataclasses.replace(self, held_out_share=0, is_held_out=False).in_order()
+            )
+            ends = (index + 1 for index, record in every if self.includes(record))
+            count = max(itertools.islice(ends, count), default=0)
+        return self.between(0, count)
 
     def includes(self, record: Record) -> bool:
         if not self.held_out_share or isinstance(record, BadRow):

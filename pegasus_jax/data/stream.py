@@ -7,14 +7,14 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import seqio
 
 from pegasus_jax.data import settings
-from pegasus_jax.data.examples import Counts
+from pegasus_jax.data.examples import Counts, Outcome
 from pegasus_jax.data.feeds import Feed, ReplayingFeed, SeekingFeed
-from pegasus_jax.data.hashing import stable_uniform
+from pegasus_jax.data.hashing import stable_hash, stable_uniform
 from pegasus_jax.data.order import redeal
 from pegasus_jax.data.packing import Batch, BatchBuilder, Example, Layout
 from pegasus_jax.data.tasks import PegasusTask
@@ -23,9 +23,18 @@ from pegasus_jax.errors import UserError
 log = logging.getLogger(__name__)
 
 Position = dict[str, Any]  # JSON, and stored in checkpoints.
-ExampleKey = tuple[str, int, int]  # Task, position of the record, index among its examples.
 
 _MOST_RECORDS_WITHOUT_AN_EXAMPLE = 100_000
+_RECORDS_OPEN_TOGETHER = 16  # So that one long document's windows do not fill a batch.
+
+
+class _Item(NamedTuple):
+    """One of a record's examples. The first three fields find it again."""
+
+    task: str
+    position: int
+    turn: int
+    examples: Sequence[Example]
 
 
 class Stream:
@@ -45,7 +54,8 @@ class Stream:
         self._skip_bad_rows = data.skip_bad_rows
         if saved and len(saved) != reader[1]:
             saved = _redeal(saved, list(rates), reader[1])
-        position: Position = saved[reader[0]] if saved else {"draws": 0, "waiting": [], "tasks": {}}
+        start: Position = {"draws": 0, "waiting": [], "open": [], "tasks": {}}
+        position = saved[reader[0]] if saved else start
 
         threads = min(os.cpu_count() or 1, 8)
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="preprocess")
@@ -53,17 +63,18 @@ class Stream:
         self._counts: dict[str, Counts] = {}
         for task in rates:
             own = position["tasks"].get(task.name, {"feed": None, "counts": {}})
-            start = (data.train_split, seed, reader, own["feed"])
+            feed = (data.train_split, seed, reader, own["feed"])
             self._counts[task.name] = collections.Counter(own["counts"])
             self._feeds[task.name] = (
-                SeekingFeed(task, *start, self._pool, threads)
+                SeekingFeed(task, *feed, self._pool, threads)
                 if isinstance(task, PegasusTask)
-                else ReplayingFeed(task, *start)
+                else ReplayingFeed(task, *feed)
             )
         self._names = list(self._feeds)
         self._rate_sums = list(itertools.accumulate(rates.values()))
         self._draws: int = position["draws"]
-        self._waiting = self._recall([tuple(key) for key in position["waiting"]])
+        # Examples that found no room in a batch, and records that have more examples to give.
+        self._waiting, self._open = self._recall(position["waiting"], position["open"])
 
     def __iter__(self) -> "Stream":
         return self
@@ -71,18 +82,17 @@ class Stream:
     def __next__(self) -> tuple[Batch, Position]:
         builder, misfits = BatchBuilder(self._layout), []
         while not builder.is_done:
-            if not self._waiting:
-                self._draw()
-            key, example = self._waiting.popleft()
-            if not builder.add(example):
-                misfits.append((key, example))
+            item = self._waiting.popleft() if self._waiting else self._next_example()
+            if not builder.add(item.examples[item.turn]):
+                misfits.append(item)
         self._waiting.extendleft(reversed(misfits))
         return builder.batch, self.position()
 
     def position(self) -> Position:
         return {
             "draws": self._draws,
-            "waiting": [key for key, _ in self._waiting],
+            "waiting": [item[:3] for item in self._waiting],
+            "open": [item[:3] for item in self._open],
             "tasks": {
                 name: {"feed": feed.state(), "counts": dict(self._counts[name])}
                 for name, feed in self._feeds.items()
@@ -94,34 +104,48 @@ class Stream:
         for feed in self._feeds.values():
             feed.close()
 
-    def _draw(self) -> None:
-        """Picks a task at the mixture's rates; queues the examples of its next usable record."""
+    def _next_example(self) -> _Item:
+        item = self._draw() if len(self._open) < _RECORDS_OPEN_TOGETHER else self._open.popleft()
+        if item.turn + 1 < len(item.examples):
+            self._open.append(item._replace(turn=item.turn + 1))
+        return item
+
+    def _draw(self) -> _Item:
+        """Picks a task at the mixture's rates, and takes its next record that has an example."""
         point = stable_uniform(self._seed, "mixture", self._reader, self._draws)
         name = self._names[bisect.bisect_right(self._rate_sums, point * self._rate_sums[-1])]
         self._draws += 1
         for _ in range(_MOST_RECORDS_WITHOUT_AN_EXAMPLE):
             position, outcome = self._feeds[name].take()
             outcome.count(self._counts[name], self._skip_bad_rows)
-            for index, example in enumerate(outcome.examples):
-                self._waiting.append(((name, position, index), example))
-            if self._waiting:
-                return
+            if outcome.examples:
+                return self._item(name, position, 0, outcome)
         raise UserError(
             f"Task {name} gave no example in {_MOST_RECORDS_WITHOUT_AN_EXAMPLE:,} records in a "
             "row. See why with `pegasus-jax preview`."
         )
 
-    def _recall(self, keys: list[ExampleKey]) -> collections.deque[tuple[ExampleKey, Example]]:
+    def _item(self, task: str, position: int, turn: int, outcome: Outcome) -> _Item:
+        examples = outcome.examples
+        if len(examples) > 1:
+            order = sorted(range(len(examples)), key=lambda i: stable_hash(self._seed, position, i))
+            examples = [examples[index] for index in order]
+        return _Item(task, position, turn, examples)
+
+    def _recall(self, *lists: list[Any]) -> list[collections.deque[_Item]]:
         outcomes = {
-            name: feed.recall(sorted({position for task, position, _ in keys if task == name}))
+            name: feed.recall(sorted({key[1] for keys in lists for key in keys if key[0] == name}))
             for name, feed in self._feeds.items()
         }
-        return collections.deque(
-            ((task, position, index), example)
-            for task, position, index in keys
-            if position in outcomes[task]
-            for example in outcomes[task][position].examples[index : index + 1]
-        )
+        # A foreign task that is not deterministic may give other examples than it did before.
+        return [
+            collections.deque(
+                self._item(task, position, turn, outcomes[task][position])
+                for task, position, turn in keys
+                if turn < len(outcomes[task][position].examples)
+            )
+            for keys in lists
+        ]
 
 
 def total_counts(positions: Sequence[Position]) -> dict[str, Counts]:
@@ -134,12 +158,12 @@ def total_counts(positions: Sequence[Position]) -> dict[str, Counts]:
 
 def _redeal(saved: Sequence[Position], tasks: Sequence[seqio.Task], readers: int) -> list[Position]:
     seekable = {task.name for task in tasks if isinstance(task, PegasusTask)}
-    waiting = [key for position in saved for key in position["waiting"] if key[0] in seekable]
     draws = max(position["draws"] for position in saved)
-    positions: list[Position] = [
-        {"draws": draws, "waiting": waiting[reader::readers], "tasks": {}}
-        for reader in range(readers)
-    ]
+    positions: list[Position] = [{"draws": draws, "tasks": {}} for _ in range(readers)]
+    for kind in ("waiting", "open"):
+        keys = [key for position in saved for key in position[kind] if key[0] in seekable]
+        for reader, position in enumerate(positions):
+            position[kind] = keys[reader::readers]
     totals = total_counts(saved)
     for task in tasks:
         states = [position["tasks"][task.name]["feed"] for position in saved]

@@ -1,11 +1,10 @@
 """A split of a prepared TFDS data set. Nothing is ever downloaded."""
 
 import functools
-from collections.abc import Sequence
 
 import tensorflow_datasets as tfds
 
-from pegasus_jax.data.files import BadRow, Row
+from pegasus_jax.data.files import BadRow, Fields, Row
 from pegasus_jax.data.split import Block, Records, Split
 from pegasus_jax.errors import UserError, require, suggest
 
@@ -29,15 +28,12 @@ def _prepared_builder(name: str, data_dir: str | None) -> tfds.core.DatasetBuild
     return tfds.core.read_only_builder.builder_from_files(name, data_dir=data_dir)
 
 
-def tfds_split(builder: tfds.core.DatasetBuilder, spec: str, fields: Sequence[str]) -> Split:
+def tfds_split(builder: tfds.core.DatasetBuilder, spec: str, wanted: Fields) -> Split:
     """The records of `spec`, such as train[:80%], with each shard as a block."""
     name = builder.info.full_name
-    for field in fields:
-        require(
-            field in builder.info.features,
-            f"The TFDS data set {name} has no field {field!r}. "
-            f"{suggest(field, builder.info.features.keys())}",
-        )
+    features = list(builder.info.features.keys())
+    if not (fields := wanted.find(features)):
+        raise wanted.not_found(f"The TFDS data set {name}", features)
     base = spec.partition("[")[0]
     require(
         base in builder.info.splits,
@@ -65,6 +61,6 @@ def tfds_split(builder: tfds.core.DatasetBuilder, spec: str, fields: Sequence[st
     for size in builder.info.splits[base].shard_lengths:
         blocks.append(Block(functools.partial(read, start + size), start, size))
         start += size
-    (wanted,) = tfds.core.ReadInstruction.from_spec(spec).to_absolute(builder.info.splits)
+    (span,) = tfds.core.ReadInstruction.from_spec(spec).to_absolute(builder.info.splits)
     whole = Split(tuple(blocks), f"TFDS {name}, {spec}")
-    return whole.between(wanted.from_ or 0, start if wanted.to is None else wanted.to)
+    return whole.between(span.from_ or 0, start if span.to is None else span.to)

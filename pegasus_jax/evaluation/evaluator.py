@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,11 @@ import seqio
 from tqdm import tqdm
 
 from pegasus_jax.data import settings
+from pegasus_jax.data.config import TFDS_PREFIX, DataConfig
 from pegasus_jax.data.examples import Counts, Outcome, one_pass
 from pegasus_jax.data.files import Row
 from pegasus_jax.data.packing import Example
+from pegasus_jax.data.registry import FILES_TASK
 from pegasus_jax.data.sampling import describe_counts, warn_of_suspect_data
 from pegasus_jax.data.tasks import rouge
 from pegasus_jax.errors import require
@@ -45,6 +47,36 @@ def collect_cases(task: seqio.Task, outcomes: Iterable[Outcome]) -> tuple[list[C
             cases.append(Case(example, raw or vocabulary.decode(example.targets), features))
     warn_of_suspect_data(task.name, counts)
     return cases, counts
+
+
+def data_to_score(
+    data: DataConfig, split: str | None, run: Mapping[str, Any]
+) -> tuple[DataConfig, str | None]:
+    """Settings under which the split means what the user means, given the checkpoint's run."""
+    trained = run.get("config", {})
+    same_files = list(data.files) == trained.get("Data.files")
+    if same_files and data.task == trained.get("Data.task"):
+        # What that run held out is the only validation data that it never trained on.
+        data = dataclasses.replace(
+            data,
+            validation_files=tuple(trained["Data.validation_files"]),
+            held_out_share=trained["Data.held_out_share"],
+        )
+        if split == "validation":
+            return data, split
+    if not data.files or data.files[0].startswith(TFDS_PREFIX):
+        return data, split
+    if same_files:
+        log.warning(
+            "The checkpoint trained on these files. --split validation is what it held out."
+        )
+    split = split or "test"
+    # All of the files are the split, with nothing held out.
+    sources: dict[str, Any] = {data.task or FILES_TASK: {split.partition("[")[0]: data.files}}
+    whole = dataclasses.replace(
+        data, files=(), validation_files=(), held_out_share=0.0, sources=sources
+    )
+    return whole, split
 
 
 def load_cases(task: seqio.Task, split: str, limit: int | None) -> list[Case]:

@@ -1,6 +1,6 @@
 """Sentence splitting that remembers what stood between the sentences."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import sentencex
@@ -30,10 +30,6 @@ def split_sentences(text: str, language: str = "en") -> list[Sentence]:
 
 def separator(whitespace: str) -> str:
     return "\n" * whitespace.count("\n") or (" " if whitespace else "")
-
-
-def join_sentences(sentences: Iterable[Sentence]) -> str:
-    return "".join(sentence.before + sentence.text for sentence in sentences).lstrip()
 
 
 def _segments(text: str, language: str) -> Iterator[str]:

@@ -47,7 +47,8 @@ class Vocabulary:
     def load(cls, path: paths.PathLike) -> "Vocabulary":
         file = paths.as_path(path)
         require(
-            file.exists() and not file.is_dir(), f"There is no vocabulary file {path}. {_REMEDY}"
+            paths.exists(file) and not file.is_dir(),
+            f"There is no vocabulary file {path}. {_REMEDY}",
         )
         require(
             file.stat().length <= _MAX_FILE_BYTES,

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pegasus_jax import paths
+from pegasus_jax.data.config import TFDS_PREFIX
 from pegasus_jax.errors import require
 
 # Anything else would change what the weights or the saved data position mean.
@@ -26,6 +27,9 @@ _FREE_SETTINGS = (
     "Training.steps",
 )
 
+# Data may move to another folder. The manifest then checks that it is the same.
+_MOVABLE = ("Data.files", "Data.validation_files", "Data.sources")
+
 
 def allowed_changes(
     old: Mapping[str, Any], new: Mapping[str, Any], workdir: paths.Path
@@ -39,7 +43,9 @@ def allowed_changes(
     refused = [
         change
         for key, change in changes.items()
-        if key.split(".")[0] not in _FREE_SECTIONS and key not in _FREE_SETTINGS
+        if key.split(".")[0] not in _FREE_SECTIONS
+        and key not in _FREE_SETTINGS
+        and not (key in _MOVABLE and _last_names(old[key]) == _last_names(new[key]))
     ]
     listed = "".join(f"\n  {change}" for change in refused)
     require(
@@ -49,3 +55,11 @@ def allowed_changes(
         f"(--init-from {workdir} starts it from these weights).",
     )
     return list(changes.values())
+
+
+def _last_names(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _last_names(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_last_names, value))
+    return value if value.startswith(TFDS_PREFIX) else value.rpartition("/")[2]

@@ -26,7 +26,8 @@ SCALED = (
 ROWS_PER_DEVICE = 8
 _EPOCHS = {"pretrain": 3, "finetune": 5}
 _FEWEST_STEPS, _MOST_STEPS = 100, 500_000
-_PAPER_WARMUP = 10_000
+_PAPER_FLAT_STEPS = 10_000
+_LONGEST_WARMUP = 100  # So that a short --steps on large data still gets past it.
 
 
 def rows_per_epoch(
@@ -67,8 +68,8 @@ def scale_to_data(config: RunConfig, stage: Stage, rows: float | None) -> RunCon
             "Training.steps": steps,
             "Training.eval_every": min(max(_rounded(steps / 10), 50), 5000),
             "Optimizer.learning_rate": warm_rate if is_warm and stage == "finetune" else 0.01,
-            "Optimizer.warmup_steps": min(_rounded(steps / 20), _PAPER_WARMUP) if is_warm else 0,
-            "Optimizer.flat_steps": min(max(_rounded(steps / 4), 100), _PAPER_WARMUP),
+            "Optimizer.warmup_steps": min(_rounded(steps / 20), _LONGEST_WARMUP) if is_warm else 0,
+            "Optimizer.flat_steps": min(max(_rounded(steps / 4), 100), _PAPER_FLAT_STEPS),
         }
     )
     return scaled.with_defaults(

@@ -70,7 +70,7 @@ class Lease:
 
     def read(self) -> dict[str, Any] | None:
         try:
-            return json.loads(self._file.read_bytes())
+            return json.loads(paths.read_bytes(self._file))
         except (FileNotFoundError, ValueError):
             return None
 

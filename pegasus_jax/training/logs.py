@@ -11,6 +11,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from pegasus_jax import hosts, paths
+from pegasus_jax.training.lease import Lease
 
 Row = dict[str, float]
 
@@ -20,8 +21,9 @@ _FLUSH_SECONDS = {False: 1.0, True: 60.0}  # By whether the path is remote.
 class RunLogs:
     """Written by the first host alone."""
 
-    def __init__(self, workdir: paths.Path, last_step: int) -> None:
+    def __init__(self, workdir: paths.Path, last_step: int, lease: Lease) -> None:
         """Forgets the steps after `last_step`, since they will be trained again."""
+        self._lease = lease
         self._metrics = workdir / "metrics.jsonl"
         name = f"events.out.tfevents.{int(time.time())}.{uuid.uuid4().hex[:8]}"
         self._events = workdir / "tensorboard" / name
@@ -53,6 +55,7 @@ class RunLogs:
     def flush(self) -> None:
         rows, self._new_rows = self._new_rows, []
         events, self._new_events = self._new_events, []
+        self._lease.check(now=True)
         if rows:
             paths.append_bytes(self._metrics, "".join(rows).encode())
         if events:

@@ -58,16 +58,13 @@ class Loop:
         self._clock = Stopwatch()
         self._saved_at = time.monotonic()
         self._tokens_per_second = 0.0
-        self._logs = hosts.together(
-            lambda: RunLogs(self.workdir.path, self.step - bool(self.unvalidated))
-        )
+        logged = self.step - bool(self.unvalidated)
+        self._logs = hosts.together(lambda: RunLogs(self.workdir.path, logged, self.workdir.lease))
 
     def run(self) -> None:
         try:
             if self.unvalidated:
                 self._finish_step(self.unvalidated, Ballot.GO_ON, validate=True)
-                if self.step >= self.config.training.steps:
-                    self._save()  # Again, to record that the run is finished.
             if self.step < self.config.training.steps:
                 self._train()
             if self.saved_step != self.step:
@@ -98,8 +95,8 @@ class Loop:
                 with self._clock("waiting for data"):
                     following = self.batches.next()
                     failure = None if is_last else following.exception()
+                votes = hosts.start_vote(Ballot.NO_DATA if failure else self._ballot())
                 with jax.transfer_guard("disallow"):
-                    votes = hosts.start_vote(Ballot.NO_DATA if failure else self._ballot())
                     self.state, metrics = train_step(self.state, batch.arrays)
                 self.step, self.batch_number, self.position = self.step + 1, *batch[1:]
                 if unread:

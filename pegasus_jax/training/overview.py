@@ -44,7 +44,10 @@ def log_plan(
 ) -> None:
     model, data, training, optimizer = config.model, config.data, config.training, config.optimizer
     if is_pretraining:
-        chosen = (f"{k}={v}" for k, v in dataclasses.asdict(config.objective).items() if v)
+        objective = dataclasses.asdict(config.objective)
+        if config.objective.gap_ratio_range or not config.objective.strategy:
+            del objective["gap_ratio"]
+        chosen = (f"{name}={value}" for name, value in objective.items() if value)
         log.info("Objective: %s; language %s.", ", ".join(chosen), data.language)
     log.info(
         f"Model: {model.encoder_layers}+{model.decoder_layers} layers, hidden {model.hidden_size}, "
@@ -56,6 +59,8 @@ def log_plan(
         f"{optimizer.learning_rate:g}, warm-up {optimizer.warmup_steps:,} steps, falling after "
         f"{max(optimizer.flat_steps, optimizer.warmup_steps):,}."
     )
+    if optimizer.warmup_steps > training.steps > 0:
+        log.warning("The run ends before its warm-up does. Lower Optimizer.warmup_steps.")
     if cases:
         log.info("Validation: %d examples, every %d steps.", cases, training.eval_every)
     elif training.eval_every:

@@ -35,4 +35,4 @@ def _note(number: int, frame: FrameType | None) -> None:
         raise KeyboardInterrupt
     _signals.append(number)
     if number == signal.SIGINT:
-        os.write(2, b"\nSaving after this step. Press Ctrl-C again to quit without saving.\n")
+        os.write(2, b"\nStopping once the work is safe. Ctrl-C again quits without saving.\n")

@@ -15,7 +15,9 @@ from pegasus_jax import hosts
 from pegasus_jax.data import settings
 from pegasus_jax.data.examples import one_pass
 from pegasus_jax.data.packing import Layout, pack_all
+from pegasus_jax.data.tasks import PegasusTask
 from pegasus_jax.decoding.batches import BatchDecoder
+from pegasus_jax.errors import require
 from pegasus_jax.evaluation.evaluator import Case, collect_cases
 from pegasus_jax.metrics.rouge import score
 from pegasus_jax.model.weights import Weights
@@ -29,9 +31,16 @@ _DECODED_TOGETHER = 32
 
 def validation_cases(config: RunConfig, rates: Mapping[seqio.Task, float]) -> list[Case]:
     """The same on every host, and whatever the mixture's weights, so that scores compare."""
+    if not config.training.eval_every:
+        return []
     tasks = [task for task in rates if "validation" in task.splits]
     if config.data.validation_files:
-        tasks = tasks[:1]  # They all read those files.
+        tasks = [task for task in tasks if isinstance(task, PegasusTask)][:1]  # All read those.
+        require(
+            bool(tasks),
+            "--validation-data cannot be read by a SeqIO task that our helpers did not make. "
+            "Give that task a validation split.",
+        )
     cases: list[Case] = []
     for task in tasks:
         share = math.ceil(config.training.validation_examples / len(tasks))

@@ -1,12 +1,11 @@
 """Which vocabulary a run uses."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import jax
 import seqio
 
-from pegasus_jax import paths
 from pegasus_jax.checkpoints.checkpoint import Checkpoint
 from pegasus_jax.data import registry, settings
 from pegasus_jax.data.sampling import sample_texts, vocabulary_sample_size
@@ -17,10 +16,8 @@ from pegasus_jax.text.vocabulary_training import train_vocabulary
 log = logging.getLogger(__name__)
 
 
-def choose_vocabulary(
-    rates: Mapping[seqio.Task, float], parent: Checkpoint | None, workdir: paths.Path
-) -> Vocabulary:
-    """The checkpoint's, else --vocab's, else PEGASUS_VOCAB's, else a task's own, else a new one."""
+def given_vocabulary(tasks: Iterable[seqio.Task], parent: Checkpoint | None) -> Vocabulary | None:
+    """The checkpoint's, else --vocab's, else PEGASUS_VOCAB's, else a task's own."""
     current = settings.current()
     if parent:
         theirs = parent.about.vocabulary
@@ -34,17 +31,17 @@ def choose_vocabulary(
         return theirs
     if current.vocabulary_path:
         return current.resolve_vocabulary()
-    if own := registry.own_vocabulary(rates):
-        return own
-
+    own = registry.own_vocabulary(tasks)
     require(
-        jax.process_count() == 1,
+        own is not None or jax.process_count() == 1,
         "A job on several hosts needs a vocabulary. Make one with `pegasus-jax vocab`, and pass "
         "it as --vocab.",
     )
-    pieces, file = current.data.vocab_pieces, workdir / "spiece.model"
-    log.info("No --vocab is given, so training up to %s pieces into %s.", f"{pieces:,}", file)
+    return own
+
+
+def new_vocabulary(rates: Mapping[seqio.Task, float]) -> Vocabulary:
+    pieces = settings.current().data.vocab_pieces
+    log.info(f"No --vocab is given, so training up to {pieces:,} pieces. Checkpoints hold them.")
     texts = sample_texts(rates, vocabulary_sample_size(pieces), seed=0)
-    vocabulary = train_vocabulary(texts, pieces, exact_size=False)
-    paths.write_bytes(file, vocabulary.model)
-    return vocabulary
+    return train_vocabulary(texts, pieces, exact_size=False)

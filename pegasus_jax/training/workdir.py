@@ -28,7 +28,7 @@ MANIFEST_FORMAT = 1
 
 class WorkDirectory:
     def __init__(self, path: paths.Path, lease: Lease, policy: CheckpointsConfig) -> None:
-        self.path, self._lease, self._policy = path, lease, policy
+        self.path, self.lease, self._policy = path, lease, policy
         self._checkpoints, self._best = path / "checkpoints", path / "best"
         self._saver = Saver()
         self._steps = hosts.from_first(self._tidy)
@@ -43,8 +43,8 @@ class WorkDirectory:
         latest = next(self._readable(self._checkpoints), None)
         if latest is None and self._steps["checkpoints"]:
             raise RunError(
-                f"Every checkpoint in {self._checkpoints} is damaged. Put back a good copy, or "
-                "remove that folder to train from the start."
+                f"Every checkpoint in {self._checkpoints} is damaged, for the reasons above. "
+                "Put back a good copy, or choose another --workdir to train from the start."
             )
         return latest
 
@@ -68,28 +68,27 @@ class WorkDirectory:
         )
         return stored["entries"]
 
-    def write_start(self, gin_text: str, manifest: dict[str, Any]) -> None:
-        paths.write_bytes(self.path / "config.gin", gin_text.encode())
+    def write_manifest(self, manifest: dict[str, Any]) -> None:
         if json_digest(self.read_manifest()) != json_digest(manifest):
             content = json.dumps({"format": MANIFEST_FORMAT, "entries": manifest})
             paths.write_bytes(self.path / "manifest.json", content.encode())
 
     def save(self, arrays: Tree, about: Description) -> None:
-        self._lease.check(now=True)
+        self.lease.check(now=True)
         self._saver.save(
             self._checkpoints, arrays, about, lambda steps: self._kept(steps, about.step)
         )
 
     def save_if_best(self, weights: Tree, about: Description, merit: float) -> None:
         if merit > self._best_merit:
-            self._lease.check(now=True)
+            self.lease.check(now=True)
             self._best_merit = merit
             about = dataclasses.replace(about, run=about.run | {"merit": merit})
             self._saver.save(self._best, {"weights": weights}, about, lambda _: [about.step])
 
     def check(self) -> None:
         """Raises what has gone wrong in the background. Quick enough for every step."""
-        self._lease.check()
+        self.lease.check()
         self._saver.check()
 
     def wait(self) -> None:

@@ -103,6 +103,31 @@ def test_the_model_learns_and_evaluate_score_and_summarize_agree(micro, command,
     assert [row["summary"] for row in summaries] == [row["prediction"] for row in saved]
 
 
+def test_validation_is_never_what_the_checkpoint_trained_on(micro, command):
+    arguments = ["evaluate", "--checkpoint", micro.finetuned, "--data", micro.pairs, "--json"]
+    assert command(*arguments, "--split", "validation").json["examples"] == 20
+    assert "trained on these files" in command(*arguments, "--limit", 20).err
+
+
+def test_text_files_of_many_documents_get_a_warning(command, tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text("\n".join(documents(500)))
+    assert "--text-unit line" in command("preview", "--data", tmp_path, "--json").err
+    by_line = command("preview", "--data", tmp_path, "--text-unit", "line", "--json")
+    assert "warning" not in by_line.err
+
+
+def test_a_broken_module_is_named_with_its_line(command, tmp_path):
+    (tmp_path / "mine.py").write_text("import pegasus_jax\n\npegasus_jax.register_tusk()\n")
+    assert "mine.py, line 3" in command("tasks", "--module", tmp_path / "mine.py", status=2).err
+
+
+def test_summarize_gives_a_line_for_each_text_file(micro, command, tmp_path):
+    (tmp_path / "a.txt").write_text("")
+    (tmp_path / "b.txt").write_text("The lazy bird finds the cat.\n\nThe kind bird quits the dog.")
+    assert command("summarize", "--checkpoint", micro.finetuned, tmp_path).out == "\nThe bird\n"
+
+
 def test_summarize_reads_standard_input_and_reports_cuts(micro, command, monkeypatch):
     texts = ["The kind dog quits the storm. " * 30, "", "The lazy bird finds the cat. " * 2]
     lines = "".join(json.dumps({"text": text}) + "\n" for text in texts)
@@ -167,7 +192,7 @@ def test_pretraining_from_python_needs_only_data(tmp_path):
     rows = metrics(tmp_path / "run")
     assert len(rows) == 100
     assert rows[99]["validation_loss"] < rows[0]["loss"] / 2
-    assert Vocabulary.load(tmp_path / "run" / "spiece.model").size < 200
+    assert Vocabulary.load(tmp_path / "run/checkpoints/100/about/spiece.model").size < 200
 
 
 @pytest.mark.parametrize(

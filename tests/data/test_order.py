@@ -40,13 +40,14 @@ def test_the_order_never_changes_between_releases():
     """Checkpoints store positions in this order."""
     assert stable_hash(0, "data") == 452350019953315849
     rows = itertools.islice(one_shuffled_pass(numbered([300, 50, 700]), 7), 6)
-    assert [row.line for row in rows] == [312, 597, 538, 502, 428, 712]
+    assert [row.line for row in rows] == [312, 744, 170, 712, 141, 502]
 
 
 @pytest.mark.parametrize("sizes", [[256] * 200, [51_200]], ids=["seekable", "one block"])
 def test_a_sorted_file_is_mixed_from_the_first_batch(sizes):
     first = [row.line for row in itertools.islice(one_shuffled_pass(numbered(sizes), 0), 64)]
     assert len({line * 4 // 51_200 for line in first}) == 4
+    assert {line < 25_600 for line in first[:8]} == {True, False}
     assert sum(abs(a - b) < 10 for a, b in itertools.pairwise(first)) <= 2
 
 

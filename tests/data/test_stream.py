@@ -12,13 +12,14 @@ import seqio
 import tensorflow as tf
 
 import pegasus_jax
+from pegasus_jax.data import manifest as manifest_module
 from pegasus_jax.data import registry, settings, split
 from pegasus_jax.data.config import DataConfig
 from pegasus_jax.data.manifest import Manifest
 from pegasus_jax.data.objectives.config import ObjectiveConfig
 from pegasus_jax.data.stream import Stream, total_counts
 from pegasus_jax.errors import UserError
-from tests.texts import documents, write_rows
+from tests.texts import NOUNS, documents, write_rows
 
 STOCHASTIC = ObjectiveConfig(
     strategy="random", unmasked_share=0.2, mlm_rate=0.15, long_documents="window"
@@ -127,6 +128,17 @@ def test_another_number_of_readers_skips_and_repeats_nothing(read, numbers, tmp_
     assert len(set(seen + rest[: 1000 - len(seen) - 32])) == 1000 - 32
 
 
+def test_long_documents_share_each_batch(read, tmp_path, vocabulary):
+    books = [f"The {noun} quits. " * 200 for noun in NOUNS]
+    objective = ObjectiveConfig(long_documents="window")
+    batches, positions = read(
+        30, files=write_rows(tmp_path / "a.jsonl", books), objective=objective
+    )
+    for batch in batches:
+        assert len({vocabulary.decode(row).split()[1] for row in batch["targets"]}) >= 2
+    assert len(json.dumps(positions[-1])) < 2000
+
+
 def test_fewer_records_than_readers(read, numbers, tmp_path):
     data = {"files": numbered(tmp_path / "a.jsonl", 2), "pairs": True}
     assert set(numbers(read(3, reader=(4, 5), **data)[0])) == {0, 1}
@@ -190,6 +202,11 @@ def test_a_low_resource_split_is_the_same_records_on_every_reader(read, numbers,
         assert set(numbers(read(20, reader=(index, 2), **data)[0])) == set(range(10))
 
 
+def test_a_low_resource_split_does_not_count_held_out_records(read, numbers, tmp_path):
+    data = {"files": numbered(tmp_path / "a.jsonl", 500), "held_out_share": 0.3, "pairs": True}
+    assert len(set(numbers(read(30, train_split="train[:20]", **data)[0]))) == 20
+
+
 def test_memory_does_not_grow_with_the_corpus(read, tmp_path):
     peaks = []
     for count in (5000, 50_000):
@@ -222,7 +239,7 @@ def test_a_foreign_task_resumes_by_replay(read, numbers):
     assert set(numbers(moved)) <= set(shares[0])
 
 
-def test_the_manifest_reports_new_files_and_refuses_changed_ones(tmp_path, caplog):
+def test_the_manifest_reports_new_files_and_refuses_changed_ones(tmp_path, caplog, monkeypatch):
     def size(manifest):
         data = DataConfig(files=str(tmp_path / "*.jsonl"))
         with settings.use(settings.Settings(data, manifest=manifest)):
@@ -231,6 +248,9 @@ def test_the_manifest_reports_new_files_and_refuses_changed_ones(tmp_path, caplo
     write_rows(tmp_path / "a.jsonl", ["The cat."] * 5)
     first = Manifest()
     assert size(first) == 5
+    with monkeypatch.context() as patch:
+        patch.delattr(manifest_module, "_index_once")  # An earlier start's work is not redone.
+        assert size(Manifest(earlier=first.entries)) == 5
     write_rows(tmp_path / "b.jsonl", documents(5))
     assert size(Manifest(json.loads(json.dumps(first.entries)))) == 5
     assert "b.jsonl came after this run began" in caplog.text

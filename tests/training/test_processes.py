@@ -123,6 +123,14 @@ def test_a_work_directory_that_the_hosts_do_not_share_is_refused(micro, tmp_path
     assert all("do not share" in result.err for result in results)
 
 
+def test_a_file_that_one_host_lacks_stops_all(micro, tmp_path, vocab_file):
+    folders = [vocab_file.parent, tmp_path]
+    arguments = [*micro.pretrain, "--workdir", tmp_path / "run", "--vocab", vocab_file.name]
+    results = run_job(arguments, processes=2, folders=folders)
+    assert statuses(results) == [2, 2]
+    assert "On host 1: There is no vocabulary file" in results[0].err
+
+
 def test_deterministic_mode_is_accepted_by_xla(micro, tmp_path):
     finish(
         [*micro.pretrain, "--workdir", tmp_path, "--steps", 1, "--gin.Training.deterministic=True"]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import orbax.checkpoint as ocp
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -32,8 +33,7 @@ def at_step(monkeypatch):
         def ballot_after_action(running):
             if running.step + 1 == step:
                 monkeypatch.undo()
-                with jax.transfer_guard("allow"):
-                    action(running)
+                action(running)
             return ballot(running)
 
         monkeypatch.setattr(loop.Loop, "_ballot", ballot_after_action)
@@ -119,6 +119,16 @@ def test_with_every_checkpoint_damaged_the_run_does_not_start_over(micro, copy, 
     assert "Every checkpoint" in command(*micro.pretrain, "--workdir", copy, status=1).err
     assert "is damaged" in command("inspect", copy, status=2).err
     assert len(metrics(copy)) == 24
+
+
+def test_running_out_of_memory_is_not_taken_for_damage(micro, copy, command, monkeypatch):
+    def exhausted(*arguments, **options):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    monkeypatch.setattr(ocp.StandardCheckpointHandler, "restore", exhausted)
+    log = command(*micro.pretrain, "--workdir", copy, status=1).err
+    assert "may be sound" in log
+    assert "damaged" not in log
 
 
 def test_a_non_finite_loss_stops_the_run_and_saves_nothing(micro, copy, command, at_step):

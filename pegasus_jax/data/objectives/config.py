@@ -12,7 +12,7 @@ Strategy = Literal["random", "lead", "ind_orig", "ind_uniq", "seq_orig", "seq_un
 class ObjectiveConfig:
     strategy: Strategy | None = "ind_orig"  # None: no gaps, masked tokens alone.
     gap_ratio: float = 0.3
-    max_gap_ratio: float | None = None  # If set, each example draws its ratio up to this.
+    gap_ratio_range: tuple[float, float] | None = None  # If set, each example draws its ratio.
     score_noise: float = 0.0  # Each score is multiplied by U(1 - noise, 1 + noise).
     unmasked_share: float = 0.0  # The chance that a chosen sentence also stays in the input.
     stop_list: bool = False
@@ -25,10 +25,11 @@ class ObjectiveConfig:
             f"Objective.gap_ratio (--gap-ratio) is {self.gap_ratio}. "
             "Give a share between 0 and 1, such as 0.3.",
         )
+        low, high = self.gap_ratio_range or (0.5, 0.5)
         require(
-            self.max_gap_ratio is None or self.gap_ratio <= self.max_gap_ratio < 1,
-            f"Objective.max_gap_ratio is {self.max_gap_ratio}. Give a share from "
-            f"Objective.gap_ratio ({self.gap_ratio}) to below 1, or None for a fixed ratio.",
+            0 < low <= high < 1,
+            f"Objective.gap_ratio_range is {self.gap_ratio_range}. Give a lower and a higher "
+            "share, such as (0.15, 0.45), or None for a fixed ratio.",
         )
         for name in ("score_noise", "unmasked_share", "mlm_rate"):
             value = getattr(self, name)
