@@ -20,7 +20,7 @@ SMALL_RUN = [
     *("--objective=stochastic", "--gin.Objective.long_documents='window'", "--mesh=fsdp=2"),
     *("--gin.Model.hidden_size=32", "--gin.Model.ffn_size=64", "--gin.Model.encoder_layers=1"),
     *("--gin.Model.decoder_layers=1", "--input-length=64", "--target-length=32", "--batch-size=8"),
-    *("--save-every=20", "--eval-every=50", "--gin.Training.validation_examples=128"),
+    *("--save-every=10", "--eval-every=25", "--gin.Training.validation_examples=128"),
 ]
 SHARE_KILLED_AT_START_UP = 0.15
 HANG_SECONDS = 330  # Just past JAX's wait for a host that never joins.
@@ -38,6 +38,7 @@ class Job:
             "JAX_COMPILATION_CACHE_DIR": str(workdir.parent / "compiled"),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
+        self.metrics = workdir / "metrics.jsonl"
         self.logs = [workdir.with_suffix(f".{index}.log") for index in range(2)]
         self.processes = []
         for index, log in enumerate(self.logs):
@@ -55,6 +56,14 @@ class Job:
         while (
             self.processes[0].poll() is None and f"\n{start}" not in f"\n{self.logs[0].read_text()}"
         ):
+            time.sleep(0.02)
+
+    def wait_for_steps(self, count: int) -> None:
+        def logged() -> int:
+            return self.metrics.read_bytes().count(b"\n")
+
+        goal = logged() + count
+        while self.processes[0].poll() is None and logged() < goal:
             time.sleep(0.02)
 
     def wait(self, timeout: float | None = None) -> list[int]:
@@ -83,7 +92,7 @@ def main() -> None:
     parser.add_argument("--vocab", required=True)
     parser.add_argument("--workdir", required=True, type=Path, help="a new folder")
     parser.add_argument("--kills", type=int, default=30)
-    parser.add_argument("--steps", type=int, default=2500)
+    parser.add_argument("--steps", type=int, default=900)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     options.workdir.mkdir(parents=True)
@@ -92,11 +101,7 @@ def main() -> None:
     whole, killed = options.workdir / "whole", options.workdir / "killed"
 
     job = Job(arguments, whole)
-    job.wait_for_line("step ")
-    started = time.monotonic()
     job.expect(job.wait() == [0, 0], "The uninterrupted run failed")
-    # On average the kills then use up two thirds of the run.
-    longest_life = (time.monotonic() - started) * 4 / 3 / options.kills
 
     rng = random.Random(options.seed)
     kills: collections.Counter[str] = collections.Counter()
@@ -104,8 +109,14 @@ def main() -> None:
     for kill in range(1, options.kills + 1):
         victim, number = rng.randrange(2), rng.choice([signal.SIGTERM, signal.SIGKILL])
         job = Job(arguments, killed)
-        job.wait_for_line("Task " if rng.random() < SHARE_KILLED_AT_START_UP else "step ")
-        time.sleep(rng.uniform(0, longest_life))
+        if rng.random() < SHARE_KILLED_AT_START_UP:
+            job.wait_for_line("Task ")
+            time.sleep(rng.uniform(0, 8))
+        else:
+            job.wait_for_line("step ")
+            # Counted in steps, so that on any machine the kills end before the run does.
+            job.wait_for_steps(rng.randrange(options.steps // options.kills))
+            time.sleep(rng.random())
         job.expect(job.processes[victim].poll() is None, "The job ended before it was killed")
         job.processes[victim].send_signal(number)
         sent = time.monotonic()

@@ -1,0 +1,27 @@
+"""format_1/ is a run that the first release stored. Never make it again: it must go on working."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.jobs import metrics
+from tests.texts import read_rows
+
+STORED = Path(__file__).parent / "format_1"
+
+
+def test_it_opens(command):
+    facts = command("inspect", STORED / "run", "--json").json
+    assert (facts["step"], facts["parameters"]) == (5, 2760)
+    assert facts["digest"] == "00b12690e259355475a8f5ff525dc12766a8536d632f2f34d51d9b5cac542ea3"
+
+
+def test_it_resumes_in_another_folder_as_it_did_then(command, tmp_path):
+    moved = Path(shutil.copytree(STORED, tmp_path / "moved"))
+    command(
+        *("pretrain", "--workdir", moved / "run", "--gin_file", moved / "run.gin"),
+        *("--data", moved / "corpus.jsonl", "--steps", 40),
+    )
+    then = read_rows(STORED / "continued.jsonl")
+    assert metrics(moved / "run") == [pytest.approx(row, rel=1e-4) for row in then]
