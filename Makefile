@@ -18,7 +18,7 @@ demo: install
 	$(BIN)/pegasus-jax demo
 
 test: install
-	$(PYTEST) -n 2 -m 'not slow and not full'
+	$(PYTEST) -n 2 --dist loadfile -m 'not slow and not full'
 
 test-slow: install
 	$(PYTEST) -n 2 -m 'slow and not full'

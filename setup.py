@@ -26,6 +26,7 @@ setup(
     install_requires=[
         "etils[epath]>=1.15",
         "flax>=0.12.8",
+        "fsspec>=2026.1",
         "gcsfs>=2026.1",
         "gin-config>=0.5",
         "google-crc32c>=1.5",
@@ -54,7 +55,7 @@ setup(
     extras_require={
         "tpu": ["jax[tpu]"],
         "gpu": ["jax[cuda12]"],
-        "dev": ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff"],
+        "dev": ["import-linter", "mypy", "pytest", "pytest-xdist", "ruff"],
     },
     entry_points={"console_scripts": ["pegasus-jax = pegasus_jax.cli.main:run"]},
 )

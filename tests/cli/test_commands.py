@@ -137,6 +137,12 @@ def test_summarize_reads_standard_input_and_reports_cuts(micro, command, monkeyp
     assert "1 of 3 documents were cut" in result.err
 
 
+def test_the_best_checkpoint_has_the_highest_validation_rouge(micro):
+    rows = [row for row in metrics(micro.finetuned) if "validation_rouge1" in row]
+    best = max(rows, key=lambda row: sum(row[f"validation_rouge{kind}"] for kind in "12L"))
+    assert [path.name for path in (micro.finetuned / "best").iterdir()] == [str(best["step"])]
+
+
 def test_inspect(micro, command):
     facts = command("inspect", micro.finetuned, "--json").json
     attention, feed_forward, norm = 4 * 16 * 16, 2 * 16 * 32 + 16 + 32, 2 * 16

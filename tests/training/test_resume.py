@@ -218,12 +218,6 @@ def test_saves_by_time_keep_the_latest_and_every_kth(micro, copy, command):
     assert saved_steps(copy) == [20, 30, 32, 33]
 
 
-def test_the_best_checkpoint_has_the_highest_validation_rouge(micro):
-    rows = [row for row in metrics(micro.finetuned) if "validation_rouge1" in row]
-    best = max(rows, key=lambda row: sum(row[f"validation_rouge{kind}"] for kind in "12L"))
-    assert [path.name for path in (micro.finetuned / "best").iterdir()] == [str(best["step"])]
-
-
 def test_a_warm_start_takes_only_the_weights_and_then_resumes_itself(
     micro, copy, tmp_path, command, at_step
 ):
