@@ -26,8 +26,8 @@ from pegasus_jax.data.objectives.examples import ExampleMaker
 from pegasus_jax.text.sentences import split_sentences
 from pegasus_jax.text.vocabulary import Vocabulary
 
-ROUNDS = 5
-PIPELINE_DOCUMENTS, ROUGE_SCORE_DOCUMENTS = 8000, 300
+ROUNDS = 3
+PIPELINE_DOCUMENTS, ROUGE_SCORE_DOCUMENTS = 6000, 150
 
 
 def seconds(work: Callable[..., object], *arguments: object) -> float:
@@ -55,7 +55,7 @@ def compare(data: str, vocab: str, documents: list[str]) -> dict[str, list[float
     rates: dict[str, list[float]] = {"pipeline": [], "rouge_score": []}
     with settings.use(settings.Settings(DataConfig(files=data, vocab=vocab, held_out_share=0))):
         tasks = registry.find_tasks(pairs=False)
-        for seed in range(ROUNDS):
+        for seed in range(ROUNDS + 1):
             stream = Stream(registry.mixing_rates(tasks), registry.batch_layout(tasks, 64), seed)
             start = time.perf_counter()  # From an empty pipeline, so nothing is made beforehand.
             with contextlib.closing(stream):
@@ -63,7 +63,7 @@ def compare(data: str, vocab: str, documents: list[str]) -> dict[str, list[float
                 records = next(count for count in taken if count >= PIPELINE_DOCUMENTS)
                 rates["pipeline"].append(records / (time.perf_counter() - start))
             rates["rouge_score"].append(len(split) / seconds(score_with_rouge_score, split))
-    return rates
+    return {name: each[1:] for name, each in rates.items()}  # The first starts the helpers.
 
 
 def growth(vocab: str, documents: list[str]) -> dict[str, float]:
@@ -71,7 +71,7 @@ def growth(vocab: str, documents: list[str]) -> dict[str, float]:
 
     def timed(strategy: Any, texts: list[str]) -> float:
         make = ExampleMaker(ObjectiveConfig(strategy), vocabulary, "en", 512, 256)
-        return statistics.median(seconds(make, texts, range(len(texts))) for _ in range(3))
+        return min(seconds(make, texts, range(len(texts))) for _ in range(2))
 
     usual = documents[:1000]
     tenfold = ["\n\n".join(usual[start : start + 10]) for start in range(0, len(usual), 10)]

@@ -8,6 +8,7 @@ import collections
 import json
 import os
 import random
+import shutil
 import signal
 import socket
 import subprocess
@@ -35,6 +36,7 @@ class Job:
             "JAX_PLATFORMS": "cpu",
             "JAX_COORDINATOR_ADDRESS": address,
             "JAX_NUM_PROCESSES": "2",
+            "PEGASUS_HEARTBEAT_SECONDS": "10",
             "JAX_COMPILATION_CACHE_DIR": str(workdir.parent / "compiled"),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
@@ -90,15 +92,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True)
     parser.add_argument("--vocab", required=True)
-    parser.add_argument("--workdir", required=True, type=Path, help="a new folder")
+    parser.add_argument("--workdir", required=True, type=Path)
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--steps", type=int, default=900)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    options.workdir.mkdir(parents=True)
+    options.workdir.mkdir(parents=True, exist_ok=True)
     arguments = [*SMALL_RUN, f"--data={options.data}", f"--vocab={options.vocab}"]
     arguments.append(f"--steps={options.steps}")
     whole, killed = options.workdir / "whole", options.workdir / "killed"
+
+    shutil.rmtree(killed, ignore_errors=True)  # An earlier soak's uninterrupted run is reused.
 
     job = Job(arguments, whole)
     job.expect(job.wait() == [0, 0], "The uninterrupted run failed")
@@ -115,7 +119,7 @@ def main() -> None:
         else:
             job.wait_for_line("step ")
             # Counted in steps, so that on any machine the kills end before the run does.
-            job.wait_for_steps(rng.randrange(options.steps // options.kills))
+            job.wait_for_steps(rng.randrange(options.steps // options.kills // 2))
             time.sleep(rng.random())
         job.expect(job.processes[victim].poll() is None, "The job ended before it was killed")
         job.processes[victim].send_signal(number)

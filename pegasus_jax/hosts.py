@@ -16,7 +16,6 @@ from pegasus_jax.errors import RunError, UserError, require
 
 T = TypeVar("T")
 
-HEARTBEAT_SECONDS = 60  # A host that is silent for this long ends the whole job.
 _EXPLICIT = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
 
 
@@ -24,7 +23,13 @@ def connect() -> None:
     """Joins the other hosts, if there are any. Call it before anything runs on a device."""
     if jax.distributed.is_initialized():
         return
-    options: dict[str, Any] = {"heartbeat_timeout_seconds": HEARTBEAT_SECONDS}
+    # A host that is silent for this long ends the whole job.
+    patience = os.environ.get("PEGASUS_HEARTBEAT_SECONDS", "60")
+    require(
+        patience.isdecimal() and int(patience) > 0,
+        f"PEGASUS_HEARTBEAT_SECONDS is {patience!r}. Set it to a whole number above 0.",
+    )
+    options: dict[str, Any] = {"heartbeat_timeout_seconds": int(patience)}
     if any(name in os.environ for name in _EXPLICIT[1:]):
         address, count, index = (os.environ.get(name, "") for name in _EXPLICIT)
         require(

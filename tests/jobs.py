@@ -112,7 +112,7 @@ def run_job(arguments, processes=1, devices=1, fault=None, folders=None):
     for index in range(processes):
         variables = {"JAX_NUM_CPU_DEVICES": str(devices), "PEGASUS_TEST_FAULT": json.dumps(fault)}
         if processes > 1:
-            variables["JAX_COORDINATOR_ADDRESS"] = address
+            variables |= {"JAX_COORDINATOR_ADDRESS": address, "PEGASUS_HEARTBEAT_SECONDS": "20"}
             variables |= {"JAX_NUM_PROCESSES": str(processes), "JAX_PROCESS_ID": str(index)}
         out, err = (tempfile.TemporaryFile("w+") for _ in range(2))  # noqa: SIM115
         folder = folders and folders[index]

@@ -8,6 +8,7 @@ import seqio
 import tensorflow as tf
 
 from pegasus_jax.data import settings
+from pegasus_jax.data.objectives import workers
 from pegasus_jax.data.objectives.examples import ExampleMaker
 
 Features = dict[str, tf.Tensor]
@@ -32,17 +33,10 @@ def gap_sentences(
         lengths["inputs"],
         lengths["targets"],
     )
-    sequences = ["inputs", "targets"] + (["mlm_targets"] if current.objective.mlm_rate else [])
+    sequences = workers.SEQUENCES if current.objective.mlm_rate else workers.SEQUENCES[:2]
 
     def make_arrays(texts: np.ndarray, seeds: np.ndarray) -> list[np.ndarray]:
-        examples = make([text.decode(errors="replace") for text in texts], seeds.tolist())
-        facts = [(each.document, each.inputs_cut, each.targets_cut) for each in examples]
-        arrays = [np.array(facts, np.int32).reshape(-1, 3)]
-        for key in sequences:
-            rows = [getattr(example, key) for example in examples]
-            arrays.append(np.concatenate([np.zeros(0, np.int32), *rows]))
-            arrays.append(np.array([len(row) for row in rows], np.int32))
-        return arrays
+        return workers.make_arrays(make, texts.tolist(), seeds.tolist())[: 1 + 2 * len(sequences)]
 
     def make_examples(documents: Features) -> dict[str, Any]:
         facts, *arrays = tf.numpy_function(

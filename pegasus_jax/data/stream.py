@@ -57,7 +57,7 @@ class Stream:
         start: Position = {"draws": 0, "waiting": [], "open": [], "tasks": {}}
         position = saved[reader[0]] if saved else start
 
-        threads = min(os.cpu_count() or 1, 8)
+        threads = min(os.cpu_count() or 1, 16)
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="preprocess")
         self._feeds: dict[str, Feed] = {}
         self._counts: dict[str, Counts] = {}

@@ -56,6 +56,9 @@ class Vocabulary:
         )
         return cls(file.read_bytes(), str(path))
 
+    def __reduce__(self) -> tuple[type, tuple[bytes]]:
+        return Vocabulary, (self.model,)
+
     def __str__(self) -> str:
         return f"{self.size:,} ids, SHA-256 {self.digest[:12]}"
 

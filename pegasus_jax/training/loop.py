@@ -14,7 +14,7 @@ from pegasus_jax import hosts
 from pegasus_jax.checkpoints.checkpoint import Description
 from pegasus_jax.data.sampling import describe_counts
 from pegasus_jax.data.stream import Position, total_counts
-from pegasus_jax.errors import Preempted, RunError
+from pegasus_jax.errors import Preempted, RunError, UserError
 from pegasus_jax.training import stop
 from pegasus_jax.training.config import RunConfig
 from pegasus_jax.training.logs import Row, RunLogs
@@ -69,13 +69,18 @@ class Loop:
                 self._train()
             if self.saved_step != self.step:
                 self._save()
-        finally:
-            # Also on the way out after an error, a save in progress is finished.
-            with self._clock("saving"):
-                self.workdir.wait()
-            self._logs.flush()
-            log.info("Time: %s.", self._clock)
+        except (Preempted, RunError, UserError):
+            # Any other error may mean a dead host, without which a save can never finish.
+            self._finish_writing()
+            raise
+        self._finish_writing()
         self._report_data()
+
+    def _finish_writing(self) -> None:
+        with self._clock("saving"):
+            self.workdir.wait()
+        self._logs.flush()
+        log.info("Time: %s.", self._clock)
 
     def _train(self) -> None:
         training = self.config.training

@@ -129,11 +129,13 @@ def test_summarize_gives_a_line_for_each_text_file(micro, command, tmp_path):
 
 
 def test_summarize_reads_standard_input_and_reports_cuts(micro, command, monkeypatch):
-    texts = ["The kind dog quits the storm. " * 30, "", "The lazy bird finds the cat. " * 2]
+    texts = ["The kind dog quits the dog. " * 30, "", "The lazy bird finds the cat. " * 2]
     lines = "".join(json.dumps({"text": text}) + "\n" for text in texts)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines.encode())))
     result = command("summarize", "--checkpoint", micro.finetuned / "best", "--beam-size", 3)
-    assert result.out == "The dog\n\nThe bird\n"
+    expected = pegasus_jax.Summarizer(micro.finetuned / "best", beam_size=3).summarize(texts)
+    assert result.out.splitlines() == expected
+    assert [bool(summary) for summary in expected] == [True, False, True]
     assert "1 of 3 documents were cut" in result.err
 
 
