@@ -82,9 +82,20 @@ def test_a_finished_run_trains_nothing(micro, copy, command):
     assert files_of(copy) == before
 
 
-def largest_array_file(checkpoint):
-    files = [path for path in (checkpoint / "weights").rglob("d/*") if path.is_file()]
-    return max(files, key=lambda path: path.stat().st_size)
+def array_files(step):
+    """All of them: which bytes of which are in use differs from save to save."""
+    return [path for path in (step / "weights").rglob("d/*") if path.is_file()]
+
+
+def flip_bits(step):
+    for file in array_files(step):
+        file.write_bytes(bytes(b ^ (i % 97 == 96) for i, b in enumerate(file.read_bytes())))
+
+
+def take_earlier_weights(step):
+    """Orbax reads these without complaint, so only the checksums can tell."""
+    shutil.rmtree(step / "weights")
+    shutil.copytree(step.parent / "20" / "weights", step / "weights")
 
 
 def flip_a_bit(file):
@@ -94,8 +105,9 @@ def flip_a_bit(file):
 
 
 DAMAGE = {
-    "a flipped bit": lambda step: flip_a_bit(largest_array_file(step)),
-    "a short file": lambda step: os.truncate(largest_array_file(step), 100),
+    "other weights": take_earlier_weights,
+    "flipped bits": flip_bits,
+    "short files": lambda step: [os.truncate(file, 100) for file in array_files(step)],
     "no optimizer": lambda step: shutil.rmtree(step / "optimizer"),
     "its description": lambda step: flip_a_bit(step / "about" / "checkpoint.json"),
     "its vocabulary": lambda step: flip_a_bit(step / "about" / "spiece.model"),
@@ -103,7 +115,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(k, marks=[pytest.mark.slow] * (k != "a flipped bit")) for k in DAMAGE]
+    "kind", [pytest.param(k, marks=[pytest.mark.slow] * (k != "other weights")) for k in DAMAGE]
 )
 def test_a_damaged_checkpoint_is_named_and_skipped(micro, copy, command, kind):
     DAMAGE[kind](copy / "checkpoints" / "24")
@@ -115,7 +127,7 @@ def test_a_damaged_checkpoint_is_named_and_skipped(micro, copy, command, kind):
 
 def test_with_every_checkpoint_damaged_the_run_does_not_start_over(micro, copy, command):
     for step in (15, 20, 24):
-        DAMAGE["a short file"](copy / "checkpoints" / str(step))
+        DAMAGE["short files"](copy / "checkpoints" / str(step))
     assert "Every checkpoint" in command(*micro.pretrain, "--workdir", copy, status=1).err
     assert "is damaged" in command("inspect", copy, status=2).err
     assert len(metrics(copy)) == 24
