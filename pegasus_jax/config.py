@@ -93,6 +93,11 @@ def _open(name: str) -> io.StringIO:
 gin.config._FILE_READERS.insert(0, (_open, _find))
 
 
+def _no_such_file(name: str) -> UserError:
+    known = [str(file.relative_to(GIN_FOLDER)) for file in GIN_FOLDER.glob("*/*.gin")]
+    return UserError(f"There is no gin file {name}. {suggest(name, known)}")
+
+
 def _parse(text: str, source: str) -> None:
     try:
         gin.parse_config(text)
@@ -100,9 +105,13 @@ def _parse(text: str, source: str) -> None:
         missing = re.search(r"Unable to open file: (.*?)\. Searched", str(error))
         if not missing:
             raise UserError(f"Cannot read {source}: {str(error).splitlines()[0]}") from error
-        name = missing[1]
-        known = [str(file.relative_to(GIN_FOLDER)) for file in GIN_FOLDER.glob("*/*.gin")]
-        raise UserError(f"There is no gin file {name}. {suggest(name, known)}") from error
+        raise _no_such_file(missing[1]) from error
+    except TypeError as error:
+        # Gin's search for a missing runs/NAME.gin takes a local runs/ folder for a package.
+        included = re.search(r"include ['\"](.*?)['\"]", str(error))
+        if not included:
+            raise
+        raise _no_such_file(included[1]) from error
     except (SyntaxError, tokenize.TokenError, UnicodeError) as error:
         line = getattr(error, "text", None)
         where = f" at {line.strip()!r}" if line and line.strip() != text.strip() else ""

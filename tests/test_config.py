@@ -111,3 +111,11 @@ def test_a_saved_configuration_replays(tmp_path, encoding):
 def test_a_wrong_binding_names_its_remedy(binding, message):
     with pytest.raises(UserError, match=message):
         config.load([], [binding])
+
+
+def test_a_missing_recipe_is_named_beside_a_folder_of_runs(tmp_path, monkeypatch):
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "mine.gin").write_text("include 'runs/bass.gin'")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UserError, match=r"no gin file runs/bass\.gin"):
+        config.load([tmp_path / "mine.gin"])
