@@ -30,8 +30,11 @@ setup(
         "gcsfs>=2026.1",
         "gin-config>=0.5",
         "google-crc32c>=1.5",
+        "huggingface-hub>=1",
         "importlib-resources>=6",  # TFDS imports it without declaring it.
         "jax>=0.10.2",
+        "jinja2>=3.1",
+        "matplotlib>=3.9",
         "nltk>=3.9",
         "numpy>=2",
         "optax>=0.2.9",
@@ -42,6 +45,9 @@ setup(
         "regex>=2024.11.6",
         "rich>=13",
         "rouge-score>=0.1.2",
+        "sacrebleu>=2.4",
+        "safetensors>=0.5",
+        "scipy>=1.15",
         "sentencepiece>=0.2.3",
         "sentencex>=1.0.32",
         "seqio>=0.0.20",
@@ -55,7 +61,17 @@ setup(
     extras_require={
         "tpu": ["jax[tpu]"],
         "gpu": ["jax[cuda12]"],
-        "dev": ["import-linter", "mypy", "pytest", "pytest-xdist", "ruff"],
+        # The TPU compiler, for `plan`. It is built for this platform only.
+        "plan": ["jax[tpu]; sys_platform == 'linux' and platform_machine == 'x86_64'"],
+        "dev": [
+            "import-linter",
+            "mypy",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "torch==2.13.0",  # With Transformers, the peer in parity tests and benchmarks.
+            "transformers>=5",
+        ],
     },
     entry_points={"console_scripts": ["pegasus-jax = pegasus_jax.cli.main:run"]},
 )
