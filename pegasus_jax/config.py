@@ -17,6 +17,7 @@ import pegasus_gin
 from pegasus_jax import paths
 from pegasus_jax.data.config import TFDS_PREFIX
 from pegasus_jax.errors import UserError, require, suggest
+from pegasus_jax.hardware import Slice
 from pegasus_jax.text.words import language_code, stop_words
 from pegasus_jax.training.config import SECTIONS, RunConfig
 
@@ -42,6 +43,14 @@ def preset(kind: str, name: str) -> str:
     names = [file.stem for file in (GIN_FOLDER / f"{kind}s").glob("*.gin")]
     require(name in names, f"There is no {kind} {name!r}. {suggest(name, names)}")
     return str(GIN_FOLDER / f"{kind}s" / f"{name}.gin")
+
+
+def hardware_presets(tpu: str, slices: int) -> list[str]:
+    """The built-in gin files for a --tpu: its generation's, then its own if it has one."""
+    chosen = Slice.parse(tpu)
+    names = [chosen.generation.name, chosen.name, f"{chosen.name}x{slices}"]
+    files = (GIN_FOLDER / "hardware" / f"{name}.gin" for name in names)
+    return [str(file) for file in files if file.exists()]
 
 
 def load(files: Sequence[paths.PathLike] = (), bindings: Sequence[str] = ()) -> RunConfig:

@@ -10,6 +10,7 @@ Commands = argparse._SubParsersAction
 Options = argparse.Namespace
 Parser = argparse.ArgumentParser
 
+CHECKPOINT_HELP = "a work directory (its latest step), WORKDIR/best, or one step"
 OBJECTIVES = "random, lead, ind_orig, ind_uniq, seq_orig, seq_uniq, stochastic, mlm or mlm_gsg"
 
 
@@ -84,6 +85,12 @@ def add_mesh(parser: Parser) -> None:
     parser.add_argument("--mesh", metavar="data=2,fsdp=2,tensor=2", help="devices on each axis")
 
 
+def add_tpu(parser: Parser, *, required: bool = False) -> None:
+    text = "a slice such as v5e-256; applies its preset from gin/hardware"
+    bind(parser, "--tpu", "Hardware.tpu", text, metavar="SLICE", required=required)
+    bind(parser, "--slices", "Hardware.slices", "how many such slices", type=int)
+
+
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
@@ -110,7 +117,10 @@ def gin_inputs(options: Options) -> tuple[list[str], list[str]]:
     if "mesh" in given:
         values |= {"Mesh.data": None, "Mesh.fsdp": None, "Mesh.tensor": 1} | _mesh(given["mesh"])
     bindings = [*config.as_bindings(values), *given.get("gin_bindings", ()), *options.gin_overrides]
-    return [*given.get("gin_file", ()), *presets], bindings
+    hardware = []
+    if "Hardware.tpu" in given:
+        hardware = config.hardware_presets(given["Hardware.tpu"], given.get("Hardware.slices", 1))
+    return [*hardware, *given.get("gin_file", ()), *presets], bindings
 
 
 def _mesh(text: str) -> dict[str, int]:

@@ -9,12 +9,28 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from pegasus_jax.cli import console, data_commands, demo, model_commands, train_commands
+from pegasus_jax.cli import (
+    checkpoint_commands,
+    console,
+    data_commands,
+    demo,
+    evaluation_commands,
+    summarize_command,
+    train_commands,
+)
 from pegasus_jax.cli.flags import split_gin_overrides
 from pegasus_jax.errors import Preempted, RunError, UserError
 
 EXIT_FAILED, EXIT_USER_ERROR, EXIT_PREEMPTED, EXIT_INTERRUPTED = 1, 2, 75, 130
 _FAREWELL_SECONDS = 30
+_COMMAND_MODULES = (
+    demo,
+    data_commands,
+    train_commands,
+    evaluation_commands,
+    summarize_command,
+    checkpoint_commands,
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,7 +49,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--version", action="version", version=importlib.metadata.version("pegasus-jax")
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (demo, data_commands, train_commands, model_commands):
+    for module in _COMMAND_MODULES:
         module.add_commands(commands)
     return parser
 

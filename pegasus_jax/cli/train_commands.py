@@ -10,6 +10,7 @@ def add_commands(commands: Commands) -> None:
         parser = flags.add_command(commands, command)
         parser.add_argument("--workdir", required=True, metavar="DIR", help="local or gs://")
         add_training_flags(parser)
+        flags.add_tpu(parser)
         if command is pretrain:
             flags.add_objective(parser)
 

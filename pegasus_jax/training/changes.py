@@ -8,7 +8,7 @@ from pegasus_jax.data.config import TFDS_PREFIX
 from pegasus_jax.errors import require
 
 # Anything else would change what the weights or the saved data position mean.
-_FREE_SECTIONS = ("Optimizer", "Checkpoints", "Mesh", "Compute", "Decoding")
+_FREE_SECTIONS = ("Optimizer", "Checkpoints", "Hardware", "Mesh", "Compute", "Decoding")
 _FREE_SETTINGS = (
     "Data.mixture",  # Its weights; its tasks are checked against the position.
     "Data.modules",

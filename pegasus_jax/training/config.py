@@ -10,6 +10,7 @@ from pegasus_jax.data.config import DataConfig
 from pegasus_jax.data.objectives.config import ObjectiveConfig
 from pegasus_jax.decoding.config import DecodingConfig
 from pegasus_jax.errors import require
+from pegasus_jax.hardware import HardwareConfig
 from pegasus_jax.model.config import ComputeConfig, ModelConfig
 from pegasus_jax.sharding import MeshConfig
 from pegasus_jax.training.optimizer import OptimizerConfig
@@ -75,6 +76,7 @@ class RunConfig:
     optimizer: OptimizerConfig
     step: StepConfig
     checkpoints: CheckpointsConfig
+    hardware: HardwareConfig
     mesh: MeshConfig
     compute: ComputeConfig
     decoding: DecodingConfig

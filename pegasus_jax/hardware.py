@@ -1,0 +1,113 @@
+"""TPU generations and slices, and which hardware a run expects. Imports without JAX."""
+
+import dataclasses
+import math
+import re
+from typing import Literal, Self
+
+from pegasus_jax.errors import UserError, require
+
+
+@dataclasses.dataclass(frozen=True)
+class Generation:
+    """One chip, by Google Cloud's documentation."""
+
+    name: str
+    gcloud_name: str
+    runtime_version: str
+    device_kinds: tuple[str, ...]  # As JAX reports them.
+    cores_counted: int  # For each chip, in the number that ends a slice's name.
+    peak_flops: float  # In bfloat16.
+    hbm_gib: int
+    link_bytes_per_second: float  # One link to a neighbour, one way.
+    shapes: tuple[tuple[int, ...], ...]
+
+
+_FLAT = ((1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16))
+_CUBIC = (
+    *((2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4), (4, 4, 4), (4, 4, 8)),
+    *((4, 8, 8), (8, 8, 8), (8, 8, 16), (8, 16, 16), (16, 16, 16)),
+)
+GENERATIONS = {
+    each.name: each
+    for each in (
+        Generation("v4", "v4", "tpu-ubuntu2204-base", ("TPU v4",), 2, 275e12, 32, 45e9, _CUBIC),
+        Generation(
+            "v5e", "v5litepod", "v2-alpha-tpuv5-lite", ("TPU v5 lite", "TPU v5e"),
+            1, 197e12, 16, 45e9, _FLAT,
+        ),
+        Generation(
+            "v5p", "v5p", "v2-alpha-tpuv5", ("TPU v5", "TPU v5p"), 2, 459e12, 95, 90e9, _CUBIC
+        ),
+        Generation(
+            "v6e", "v6e", "v2-alpha-tpuv6e", ("TPU v6 lite", "TPU v6e"), 1, 918e12, 32, 90e9, _FLAT
+        ),
+    )
+}  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True)
+class Slice:
+    generation: Generation
+    shape: tuple[int, ...]  # Chips along each side.
+
+    @classmethod
+    def parse(cls, name: str) -> Self:
+        """Takes our names and gcloud's, which differ only for v5e."""
+        family, _, _ = name.lower().partition("-")
+        known = [each for each in GENERATIONS.values() if family in (each.name, each.gcloud_name)]
+        require(
+            bool(known) and re.fullmatch(r"\w+-\d+", name) is not None,
+            f"--tpu is {name!r}. Name a slice of {', '.join(GENERATIONS)}, such as v5e-256.",
+        )
+        slices = [cls(known[0], shape) for shape in known[0].shapes]
+        for each in slices:
+            if name.lower() in (each.name, each.accelerator_type):
+                return each
+        names = ", ".join(each.name for each in slices)
+        raise UserError(f"There is no slice {name}. Choose one of {names}; --slices joins several.")
+
+    @property
+    def chips(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def hosts(self) -> int:
+        # A two-dimensional slice of 8 chips is one machine. Every other has 4 chips on each.
+        return 1 if len(self.shape) == 2 and self.chips <= 8 else self.chips // 4
+
+    @property
+    def name(self) -> str:
+        return f"{self.generation.name}-{self.chips * self.generation.cores_counted}"
+
+    @property
+    def accelerator_type(self) -> str:
+        return f"{self.generation.gcloud_name}-{self.chips * self.generation.cores_counted}"
+
+
+@dataclasses.dataclass(frozen=True)
+class HardwareConfig:
+    tpu: str | None = None
+    slices: int = 1
+    # A run that finds other devices stops at once. None takes whatever JAX finds.
+    platform: Literal["tpu", "gpu", "cpu"] | None = None
+    xla_flags: tuple[str, ...] = ()  # For the TPU compiler. LIBTPU_INIT_ARGS overrides them.
+    peak_tflops: float | None = None  # Of one device, for the log. Known for TPUs.
+
+    def __post_init__(self) -> None:
+        if self.tpu is not None:
+            Slice.parse(self.tpu)
+        require(self.slices >= 1, f"--slices is {self.slices}. Set it to 1 or more.")
+        require(
+            self.slices == 1 or self.tpu is not None,
+            f"--slices is {self.slices}, but no slice is named. Add --tpu, as in --tpu v5e-256.",
+        )
+        for flag in self.xla_flags:
+            require(
+                re.fullmatch(r"--\w+(=\S+)?", flag) is not None,
+                f"Hardware.xla_flags has {flag!r}. Give a list of flags, each as '--name=value'.",
+            )
+        require(
+            self.peak_tflops is None or self.peak_tflops > 0,
+            f"Hardware.peak_tflops is {self.peak_tflops}. Set it above 0.",
+        )
