@@ -1,6 +1,5 @@
 """Text in, summaries out."""
 
-import dataclasses
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
@@ -30,14 +29,11 @@ class Summarizer:
         self,
         checkpoint: paths.PathLike | Checkpoint,
         *,
-        beam_size: int | None = None,
-        alpha: float | None = None,
-        min_length: int | None = None,
-        max_length: int | None = None,
         input_length: int | None = None,
         batch_size: int = 16,
         mesh: MeshConfig | None = None,
         compute: ComputeConfig | None = None,
+        **settings: Any,
     ) -> None:
         source = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint.find(checkpoint)
         about = source.about
@@ -46,13 +42,9 @@ class Summarizer:
             f"{source.path} was trained by MLM alone, so it has no decoder to write with. "
             "Fine-tune it first.",
         )
-        chosen: dict[str, Any] = {"beam_size": beam_size, "alpha": alpha, "min_length": min_length}
-        chosen["max_length"] = about.decoding.max_length or about.target_length
-        if max_length is not None:
-            chosen["max_length"] = max_length
-        self.decoding = dataclasses.replace(
-            about.decoding, **{name: value for name, value in chosen.items() if value is not None}
-        )
+        given = {name: value for name, value in settings.items() if value is not None}
+        length = about.decoding.max_length or about.target_length
+        self.decoding = about.decoding.override({"max_length": length} | given)
         self._vocabulary = about.vocabulary
         self._input_length = about.input_length if input_length is None else input_length
         require(self._input_length >= 2, f"The input length is {input_length}. Give 2 or more.")

@@ -1,7 +1,8 @@
 """What evaluate and summarize share: their flags, and the Summarizer that these describe."""
 
+import argparse
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pegasus_jax.cli import flags
 from pegasus_jax.cli.flags import Options, Parser, bind
@@ -14,17 +15,43 @@ if TYPE_CHECKING:
 
 def add_decoding(parser: Parser) -> None:
     parser.add_argument("--checkpoint", required=True, metavar="PATH", help=flags.CHECKPOINT_HELP)
-    bind(parser, "--beam-size", "Decoding.beam_size", "1 is greedy", type=int)
-    bind(parser, "--alpha", "Decoding.alpha", "the length penalty", type=float, metavar="A")
-    bind(parser, "--min-length", "Decoding.min_length", "tokens in a summary", type=int)
-    bind(parser, "--max-length", "Decoding.max_length", "tokens in a summary", type=int)
     flags.add_input_length(parser)
     parser.add_argument(
         "--batch-size", type=flags.positive, default=16, metavar="N", help="documents at a time"
     )
     flags.add_mesh(parser)
     flags.add_json(parser)
+    _add_settings(parser)
     flags.add_gin(parser)
+
+
+def _add_settings(parser: Parser) -> None:
+    group: Any = parser.add_argument_group("decoding", "Those left out are the checkpoint's.")
+
+    def add(name: str, text: str, **options: Any) -> None:
+        bind(group, f"--{name.replace('_', '-')}", f"Decoding.{name}", text, **options)
+
+    add("beam_size", "1 is greedy", type=int)
+    add("alpha", "the length penalty's exponent", type=float, metavar="A")
+    add("length_penalty", "whose beam search: paper or transformers")
+    text = "Transformers' stop rule: false, true or never"
+    add("early_stopping", text, type=_stop_rule, metavar="RULE")
+    add("min_length", "tokens in a summary", type=int)
+    add("max_length", "tokens in a summary", type=int)
+    add("force_end", "keep the last token for the end id", action=argparse.BooleanOptionalAction)
+    add("no_repeat_ngram_size", "no run of this many tokens comes twice; 0 is off", type=int)
+    add("temperature", "above 0, sample", type=float, metavar="T")
+    add("top_k", "sample among this many likeliest tokens; 0 is off", type=int)
+    text = "sample among the likeliest tokens that reach this probability; 1 is off"
+    add("top_p", text, type=float, metavar="P")
+    add("seed", "for sampling", type=int)
+
+
+def _stop_rule(text: str) -> bool | str:
+    rules: dict[str, bool | str] = {"false": False, "true": True, "never": "never"}
+    if text.lower() not in rules:
+        raise argparse.ArgumentTypeError(f"{text!r} is not false, true or never")
+    return rules[text.lower()]
 
 
 def open_checkpoint(options: Options) -> tuple["Checkpoint", "RunConfig"]:
@@ -46,9 +73,10 @@ def open_checkpoint(options: Options) -> tuple["Checkpoint", "RunConfig"]:
 def summarizer(checkpoint: "Checkpoint", run: "RunConfig", options: Options) -> "Summarizer":
     from pegasus_jax.summarizer import Summarizer
 
+    settings = dataclasses.asdict(run.decoding)
     return Summarizer(
         checkpoint,
-        **dataclasses.asdict(run.decoding),
+        **{name: value for name, value in settings.items() if f"Decoding.{name}" in run.bound},
         input_length=run.data.input_length,
         batch_size=options.batch_size,
         mesh=run.mesh,

@@ -1,39 +1,96 @@
 """Decoding settings. Imports without JAX."""
 
-from dataclasses import dataclass
+import dataclasses
+import math
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Any, Literal
 
-from pegasus_jax.errors import require
+from pegasus_jax.errors import require, suggest
+
+LENGTH_PENALTIES = ("paper", "transformers")
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class DecodingConfig:
-    """A beam of 1 is greedy. Both lengths count the end id."""
+    """Both lengths count the generated tokens: the end id, but not the start."""
 
-    beam_size: int = 1
+    beam_size: int = 1  # 1: greedy, or sampling.
     alpha: float = 0.8
+    length_penalty: Literal["paper", "transformers"] = "paper"  # Also picks the search's rules.
+    early_stopping: bool | Literal["never"] = False  # Transformers' meaning, for its rules.
     max_length: int | None = None
     min_length: int = 0
+    force_end: bool = False  # The token at max_length is the end id, and costs nothing.
+    no_repeat_ngram_size: int = 0  # 0: off.
+    temperature: float = 0.0  # 0: no sampling.
+    top_k: int = 0  # 0: off.
+    top_p: float = 1.0  # 1: off.
+    seed: int = 0
 
     def __post_init__(self) -> None:
+        def check(name: str, is_good: bool, remedy: str) -> None:
+            require(is_good, f"Decoding.{name} is {getattr(self, name)!r}. Set it to {remedy}.")
+
         require(
-            self.beam_size >= 1,
-            f"--beam-size is {self.beam_size}. Set it to 1 for greedy decoding, or to more.",
+            is_whole(self.beam_size, 1),
+            f"--beam-size is {self.beam_size!r}. Set it to 1 for greedy decoding, or to more.",
         )
-        require(
-            0 <= self.alpha < float("inf"),
-            f"Decoding.alpha is {self.alpha}. Set it to 0 or more; the paper uses 0.6 to 0.9.",
+        check("alpha", _is_size(self.alpha), "0 or more; the paper uses 0.6 to 0.9")
+        check(
+            "length_penalty", self.length_penalty in LENGTH_PENALTIES, "'paper' or 'transformers'"
         )
-        require(
-            self.min_length >= 0,
-            f"Decoding.min_length is {self.min_length}. Set it to 0 or more.",
+        check(
+            "early_stopping",
+            isinstance(self.early_stopping, bool) or self.early_stopping == "never",
+            "False, True or 'never'",
         )
+        check("force_end", isinstance(self.force_end, bool), "True or False")
+        for name in ("min_length", "no_repeat_ngram_size", "top_k"):
+            check(name, is_whole(getattr(self, name), 0), "a whole number, 0 or more")
+        check("temperature", _is_size(self.temperature), "0 for no sampling, or to more")
+        check("top_p", _is_size(self.top_p) and 0 < self.top_p <= 1, "above 0 and at most 1")
+        check("seed", is_whole(self.seed, 0) and self.seed < 2**32, "a whole number below 2**32")
         if self.max_length is not None:
-            require(
-                self.max_length >= 1,
-                f"Decoding.max_length is {self.max_length}. Set it to 1 or more.",
-            )
+            check("max_length", is_whole(self.max_length, 1), "a whole number, 1 or more")
             require(
                 self.min_length <= self.max_length,
                 f"Decoding.min_length ({self.min_length}) is above Decoding.max_length "
                 f"({self.max_length}). Lower the first or raise the second.",
             )
+        require(
+            self.beam_size == 1 or not self.temperature,
+            f"Sampling (temperature {self.temperature}) does not go with a beam of "
+            f"{self.beam_size}. Give --beam-size 1 to sample, or --temperature 0 to search.",
+        )
+
+    def override(self, given: Mapping[str, Any]) -> "DecodingConfig":
+        """These settings with a user's on top. One that would do nothing is refused.
+
+        A checkpoint's own may do nothing, so that one flag is enough to leave its way of decoding.
+        """
+        defaults = dataclasses.asdict(DecodingConfig())
+        for name in given:
+            require(name in defaults, f"There is no setting {name!r}. {suggest(name, defaults)}")
+        new = dataclasses.replace(self, **given)
+        sampling = (new.temperature > 0, "sampling. Add --temperature 1")
+        uses = dict.fromkeys(("top_k", "top_p", "seed"), sampling)
+        uses["early_stopping"] = (
+            new.length_penalty == "transformers" and new.beam_size > 1,
+            "Transformers' beam search. Add --length-penalty transformers and a --beam-size "
+            "above 1",
+        )
+        for name, (is_used, use) in uses.items():
+            require(
+                is_used or name not in given or given[name] == defaults[name],
+                f"--{name.replace('_', '-')} applies only to {use}, or leave it out.",
+            )
+        return new
+
+
+def is_whole(value: Any, least: int) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def _is_size(value: Any) -> bool:
+    return isinstance(value, Real) and 0 <= float(value) < math.inf
