@@ -1,0 +1,1 @@
+"""Transformers' format and the released TensorFlow one. Nothing here imports PyTorch."""
