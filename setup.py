@@ -22,7 +22,7 @@ setup(
     ],
     # gin/ must never hold an __init__.py: in the checkout it would hide the gin library.
     package_dir={"pegasus_tasks": "tasks", "pegasus_gin": "gin"},
-    package_data={"": ["*.gin", "*.txt", "py.typed"]},
+    package_data={"": ["*.gin", "*.html", "*.txt", "py.typed"]},
     install_requires=[
         "etils[epath]>=1.15",
         "flax>=0.12.8",

@@ -62,7 +62,10 @@ def demo(options: Options) -> None:
         *("--init-from", pretrained, "--data", train, "--validation-data", validation, *steps),
     )
     best, results = finetuned / "best", folder / "test"
-    run("Evaluation", "evaluate", "--checkpoint", best, "--data", test, "--out", results)
+    run(
+        "Evaluation",
+        *("evaluate", "--checkpoint", best, "--data", test, "--out", results, "--overwrite"),
+    )
     _show_results(test, results / "predictions.jsonl", best)
 
 

@@ -1,14 +1,10 @@
 """evaluate and score."""
 
-import json
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import Any
 
 from pegasus_jax.cli import console, decoding_flags, flags
 from pegasus_jax.cli.flags import Commands, Options
-from pegasus_jax.errors import require
-
-if TYPE_CHECKING:
-    pass
 
 
 def add_commands(commands: Commands) -> None:
@@ -16,57 +12,90 @@ def add_commands(commands: Commands) -> None:
     decoding_flags.add_decoding(parser)
     flags.add_data(parser)
     parser.add_argument("--split", metavar="S", help="of --task (default: test, else validation)")
-    parser.add_argument("--limit", type=flags.positive, metavar="N", help="only the first records")
-    parser.add_argument("--out", metavar="DIR", help="for predictions.jsonl and scores.json")
+    parser.add_argument("--limit", type=flags.positive, metavar="N", help="only the first examples")
+    parser.add_argument(
+        "--references",
+        choices=("raw", "cut"),
+        default="raw",
+        help="cut: tokenized and cut to the target length, as in the paper (default: raw)",
+    )
+    text = "for predictions, scores and a report; an interrupted evaluation goes on there"
+    parser.add_argument("--out", metavar="DIR", help=text)
+    parser.add_argument("--overwrite", action="store_true", help="replace another one in --out")
 
     parser = flags.add_command(commands, score)
-    parser.add_argument("file", metavar="FILE", help="rows with `prediction` and `reference`")
-    parser.add_argument("--language", default="en", metavar="CODE", help="an ISO 639 code")
+    text = "rows with `prediction`, `reference` and perhaps `document`; or an evaluation's folder"
+    parser.add_argument("file", metavar="FILE", help=text)
+    text = "an ISO 639 code; any but en keeps every letter (default: the evaluation's, else en)"
+    parser.add_argument("--language", metavar="CODE", help=text)
+    parser.add_argument("--report", metavar="FILE", help="write an HTML report")
     flags.add_json(parser)
 
 
 def evaluate(options: Options) -> None:
-    """Summarize a split or files with references, and score the result with ROUGE."""
+    """Summarize a split or files with references, score the result, and write a report."""
     checkpoint, run = decoding_flags.open_checkpoint(options)
 
-    from pegasus_jax import paths
-    from pegasus_jax.data import registry, settings
     from pegasus_jax.evaluation import evaluator
 
-    data, split = evaluator.data_to_score(run.data, options.split, checkpoint.about.run)
-    vocabulary = checkpoint.about.vocabulary
-    with settings.use(settings.Settings(data, run.objective, vocabulary)):
-        task, *others = registry.find_tasks(pairs=True)
-        require(not others, "evaluate takes one task, not a mixture. Name one with --task.")
-        registry.check_vocabularies([task], vocabulary)
-        split = split or ("test" if "test" in task.splits else "validation")
-        out = options.out and paths.as_path(options.out)
-        if out:
-            paths.make_folder(out)
-        cases = evaluator.load_cases(task, split, options.limit)
-        scores, rows = evaluator.evaluate(
-            decoding_flags.summarizer(checkpoint, run, options), task, cases
-        )
-    if out and console.is_first_host():
-        lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-        paths.write_bytes(out / "predictions.jsonl", lines.encode())
-        paths.write_bytes(out / "scores.json", json.dumps(scores, indent=2).encode())
-    console.show_facts(scores, as_json=options.json)
+    scores = evaluator.evaluate(
+        checkpoint,
+        lambda: decoding_flags.summarizer(checkpoint, run, options),
+        run.data,
+        objective=run.objective,
+        dtype=run.compute.dtype,
+        split=options.split,
+        limit=options.limit,
+        references=options.references,
+        out=options.out or None,
+        overwrite=options.overwrite,
+    )
+    _show(scores, as_json=options.json)
 
 
 def score(options: Options) -> None:
-    """Score saved predictions against their references with ROUGE."""
+    """Score saved predictions against their references."""
     from pegasus_jax import paths
-    from pegasus_jax.data.bad_rows import good_rows
-    from pegasus_jax.data.files import Fields, read_file
-    from pegasus_jax.metrics import rouge
+    from pegasus_jax.evaluation.rescoring import score_file
 
-    files = paths.expand([options.file])
-    records = (record for file in files for record in read_file(file, Fields.scored()))
-    pairs = [row.values for row in good_rows(records, skip=None)]
-    require(
-        bool(pairs), f"{options.file} has no rows. Give it a prediction and a reference in each."
+    if options.report:
+        from pegasus_jax.evaluation import report
+
+        report.check_destination(paths.as_path(options.report))
+    scored = score_file(options.file, options.language)
+    if options.report:
+        file = paths.as_path(options.report)
+        paths.make_folder(file.parent)
+        source = scored.setup.source if scored.setup else options.file
+        paths.write_bytes(file, report.render(scored, source))
+    _show(scored.scores, as_json=options.json)
+
+
+def _show(scores: Mapping[str, Any], *, as_json: bool) -> None:
+    if as_json:
+        console.show_json(scores)
+        return
+    rest = dict(scores)
+    intervals, references, method = map(rest.pop, ("intervals", "references", "method"))
+    examples, lead = rest.pop("examples"), rest.pop("lead", None)
+    table = [["", "predictions", "95% interval", f"lead-{lead['sentences']}" if lead else ""]]
+    for name, ends in intervals.items():
+        interval = f"{ends[0]:.2f} to {ends[1]:.2f}" if ends else ""
+        table.append([name, _cell(rest.pop(name)), interval, _cell(lead[name]) if lead else ""])
+    style = [[name, _cell(rest.pop(name)), _cell(value)] for name, value in references.items()]
+    table += [[console.printable(name), _cell(value)] for name, value in rest.items()]
+    table += [[""], ["", "predictions", "references"], *style]
+    width = max(len(row[0]) for row in table)
+    for name, *cells in table:
+        console.show((name.ljust(width) + "".join(f"  {cell:>14}" for cell in cells)).rstrip())
+    words = "stemmed" if method["stemming"] else f"not stemmed ({method['language']})"
+    console.show(
+        f"\nExamples: {examples:,}. References: {method['references']}. "
+        f"ROUGE: {words}, with lines as sentences."
     )
-    predictions, references = zip(*pairs, strict=True)
-    scores = rouge.score(predictions, references, options.language)
-    console.show_facts({"examples": len(pairs), **scores}, as_json=options.json)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, int | float):
+        return f"{value:,}" if isinstance(value, int) else f"{value:.2f}"
+    return console.printable(str(value))

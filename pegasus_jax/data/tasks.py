@@ -10,7 +10,7 @@ from pegasus_jax.data.config import Location
 from pegasus_jax.data.seqio_vocabulary import SeqioVocabulary
 from pegasus_jax.data.source import Origin, RecordSource
 from pegasus_jax.errors import UserError
-from pegasus_jax.metrics.rouge import score
+from pegasus_jax.metrics import bleu, rouge, style
 
 
 class PegasusTask(seqio.Task):
@@ -34,7 +34,7 @@ class PegasusTask(seqio.Task):
             output_features=output_features(),
             # A cache holds text, so it serves any vocabulary, and masks are new in each epoch.
             preprocessors=[seqio.CacheDatasetPlaceholder(), *steps],
-            metric_fns=[rouge, *metric_fns],
+            metric_fns=[text_metrics, *metric_fns],
         )
 
 
@@ -49,8 +49,14 @@ def output_features(vocab: str | None = None) -> dict[str, seqio.Feature]:
     return {"inputs": feature, "targets": feature}
 
 
-def rouge(targets: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
-    return score(predictions, targets, settings.current().data.language)
+def text_metrics(targets: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
+    """All of our metrics that need no document, which SeqIO does not pass."""
+    language = settings.current().data.language
+    return {
+        **rouge.score(predictions, targets, language),
+        "bleu": bleu.corpus_bleu(predictions, targets, language)[0],
+        **style.describe(predictions),
+    }
 
 
 def register_pretraining_task(

@@ -1,1 +1,1 @@
-"""Decoding a split and scoring it."""
+"""Decoding a split, scoring it, and the report."""

@@ -1,122 +1,162 @@
-"""Summarizes every example of a split once, and scores the summaries with the task's metrics."""
+"""Summarizes every example of a split once, saves the summaries as they come, and scores them."""
 
-import collections
 import dataclasses
-import itertools
-import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import seqio
 from tqdm import tqdm
 
-from pegasus_jax.data import settings
-from pegasus_jax.data.config import TFDS_PREFIX, DataConfig
-from pegasus_jax.data.examples import Counts, Outcome, one_pass
-from pegasus_jax.data.files import Row
-from pegasus_jax.data.packing import Example
-from pegasus_jax.data.registry import FILES_TASK
-from pegasus_jax.data.sampling import describe_counts, warn_of_suspect_data
-from pegasus_jax.data.tasks import rouge
-from pegasus_jax.errors import require
+from pegasus_jax import hosts, paths
+from pegasus_jax.checkpoints.checkpoint import Checkpoint
+from pegasus_jax.data import registry, settings
+from pegasus_jax.data.config import DataConfig
+from pegasus_jax.data.objectives.config import ObjectiveConfig
+from pegasus_jax.errors import require, suggest
+from pegasus_jax.evaluation import report, results
+from pegasus_jax.evaluation.cases import Case, data_to_score, load_cases, skipped
+from pegasus_jax.evaluation.results import Prediction, Results, Setup
+from pegasus_jax.evaluation.scores import score_rows
+from pegasus_jax.evaluation.task_metrics import task_scores
 from pegasus_jax.summarizer import Summarizer
+from pegasus_jax.text.words import language_code
 
-log = logging.getLogger(__name__)
-
-
-@dataclasses.dataclass(frozen=True)
-class Case:
-    example: Example
-    reference: str  # The raw text where there is one: neither cut nor tokenized.
-    features: dict[str, Any]  # For a foreign task's postprocessor.
-
-
-def collect_cases(task: seqio.Task, outcomes: Iterable[Outcome]) -> tuple[list[Case], Counts]:
-    current = settings.current()
-    vocabulary = current.resolve_vocabulary()
-    cases: list[Case] = []
-    counts: Counts = collections.Counter()
-    for outcome in outcomes:
-        outcome.count(counts, current.data.skip_bad_rows)
-        features = outcome.record if isinstance(outcome.record, dict) else {}
-        raw = features.get("targets_pretokenized", b"").decode(errors="replace")
-        if isinstance(outcome.record, Row) and len(outcome.record.values) == 2:
-            raw = outcome.record.values[1].strip()
-        for example in outcome.examples:
-            cases.append(Case(example, raw or vocabulary.decode(example.targets), features))
-    warn_of_suspect_data(task.name, counts)
-    return cases, counts
-
-
-def data_to_score(
-    data: DataConfig, split: str | None, run: Mapping[str, Any]
-) -> tuple[DataConfig, str | None]:
-    """Settings under which the split means what the user means, given the checkpoint's run."""
-    trained = run.get("config", {})
-    same_files = list(data.files) == trained.get("Data.files")
-    if same_files and data.task == trained.get("Data.task"):
-        # What that run held out is the only validation data that it never trained on.
-        data = dataclasses.replace(
-            data,
-            validation_files=tuple(trained["Data.validation_files"]),
-            held_out_share=trained["Data.held_out_share"],
-        )
-        if split == "validation":
-            return data, split
-    if not data.files or data.files[0].startswith(TFDS_PREFIX):
-        return data, split
-    if same_files:
-        log.warning(
-            "The checkpoint trained on these files. --split validation is what it held out."
-        )
-    split = split or "test"
-    # All of the files are the split, with nothing held out.
-    sources: dict[str, Any] = {data.task or FILES_TASK: {split.partition("[")[0]: data.files}}
-    whole = dataclasses.replace(
-        data, files=(), validation_files=(), held_out_share=0.0, sources=sources
-    )
-    return whole, split
-
-
-def load_cases(task: seqio.Task, split: str, limit: int | None) -> list[Case]:
-    outcomes = itertools.islice(one_pass(task, split, shuffle=False), limit)
-    cases, counts = collect_cases(task, outcomes)
-    require(bool(cases), f"Task {task.name} has no examples in {split}. Check --data or --split.")
-    log.info("%s, %s: %s.", task.name, split, describe_counts(counts))
-    return cases
+REFERENCE_FORMS = ("raw", "cut")
 
 
 def evaluate(
-    summarizer: Summarizer, task: seqio.Task, cases: Sequence[Case]
-) -> tuple[dict[str, Any], list[dict[str, str]]]:
-    """The scores, and each example's prediction and reference."""
-    summaries = summarizer.stream_ids(case.example.inputs for case in cases)
-    predictions = list(tqdm(summaries, total=len(cases), unit="doc", disable=None, leave=False))
-    rows = [
-        {"prediction": prediction, "reference": case.reference}
-        for prediction, case in zip(predictions, cases, strict=True)
-    ]
-    return {"examples": len(cases), **_task_scores(task, cases, predictions)}, rows
+    checkpoint: Checkpoint,
+    load_summarizer: Callable[[], Summarizer],
+    data: DataConfig,
+    *,
+    objective: ObjectiveConfig | None = None,
+    dtype: str = "auto",
+    split: str | None = None,
+    limit: int | None = None,
+    references: str = "raw",
+    out: paths.PathLike | None = None,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """The scores. With `out` it goes on from what that folder holds, and leaves a report there.
+
+    All hosts must call it. The summarizer, which computes in `dtype`, loads once the data is read.
+    """
+    require(
+        references in REFERENCE_FORMS,
+        f"There are no {references!r} references. {suggest(references, REFERENCE_FORMS)}",
+    )
+    language, about = language_code(data.language), checkpoint.about
+    folder = None if out is None else paths.as_path(out)
+    given_files = data.files
+    data, split = data_to_score(data, split, about.run)
+    with settings.use(settings.Settings(data, objective or ObjectiveConfig(), about.vocabulary)):
+        task, *others = registry.find_tasks(pairs=True)
+        require(not others, "evaluate takes one task, not a mixture. Name one with --task.")
+        registry.check_vocabularies([task], about.vocabulary)
+        split = split or ("test" if "test" in task.splits else "validation")
+        cases, counts = hosts.together(lambda: load_cases(task, split, limit))
+        data_digest = results.digest_rows(cases)
+        require(
+            len(set(hosts.gather(data_digest))) == 1,
+            "The hosts read different examples. Give them the same files, and a task whose "
+            "order is fixed.",
+        )
+        if folder:
+            hosts.from_first(lambda: paths.make_folder(folder))
+        if references == "cut":
+            decode = about.vocabulary.decode
+            cases = [
+                dataclasses.replace(case, reference=decode(case.example.targets).strip())
+                for case in cases
+            ]
+        summarizer = load_summarizer()
+        setup = Setup(
+            checkpoint=str(checkpoint.path),
+            step=about.step,
+            task=task.name,
+            files=_files(given_files or data.sources.get(task.name, ()), data, split),
+            split=split,
+            limit=limit if len(cases) == limit else None,
+            examples=len(cases),
+            skipped=skipped(counts),
+            inputs_cut=sum(case.example.inputs_cut for case in cases),
+            language=language,
+            references=references,
+            target_length=data.target_length,
+            rows=results.digest_rows(cases),
+            model=results.digest(
+                [checkpoint.checksums, dataclasses.asdict(about.model), about.vocabulary.digest]
+            ),
+            data=data_digest,
+            input_length=data.input_length,
+            dtype=dtype,
+            decoding=dataclasses.asdict(summarizer.decoding),
+        )
+        saved = Results(folder, setup, overwrite=overwrite) if folder and hosts.is_first() else None
+        rows = _predict(summarizer, cases, saved)
+        return hosts.from_first(lambda: _finish(task, cases, rows, setup, saved))
 
 
-def _task_scores(task: seqio.Task, cases: Sequence[Case], predictions: list[str]) -> dict[str, Any]:
-    """ROUGE, and then whatever else the task measures."""
-    scores: dict[str, Any] = rouge([case.reference for case in cases], predictions)
-    others = [metric for metric in task.predict_metric_fns if metric is not rouge]
-    if others:
-        targets = [
-            task.postprocess_fn(c.reference, example=c.features, is_target=True) for c in cases
-        ]
-        outputs = [
-            task.postprocess_fn(prediction, example=case.features, is_target=False)
-            for prediction, case in zip(predictions, cases, strict=True)
-        ]
-        for metric in others:
-            for name, value in metric(targets, outputs).items():
-                plain = value.value if isinstance(value, seqio.metrics.Scalar) else value
-                # A task's own rouge1 may be computed otherwise, so it does not replace ours.
-                scores[f"task_{name}" if name in scores else name] = np.asarray(plain).tolist()
-    if len(task.predict_metric_fns) < len(task.metric_fns):
-        log.warning("%s has metrics that need scores or other values; they are not run.", task.name)
-    return scores
+def _files(location: Any, data: DataConfig, split: str) -> list[str]:
+    """Those that the user gave for the split in place of the task's own."""
+    name = split.partition("[")[0]
+    if name == "validation" and data.validation_files:
+        location = data.validation_files
+    elif isinstance(location, dict):
+        location = location.get(name) or location["train"]
+    return [location] if isinstance(location, str) else list(map(str, location))
+
+
+def _predict(
+    summarizer: Summarizer, cases: Sequence[Case], saved: Results | None
+) -> list[Prediction]:
+    rows: list[Prediction] = []
+
+    def add(summary: str) -> None:
+        case = cases[len(rows)]
+        rows.append(Prediction(case.index, summary, case.reference, case.document))
+
+    for summary in hosts.from_first(
+        lambda: saved.resume([c.index for c in cases]) if saved else []
+    ):
+        add(summary)
+    done = len(rows)
+
+    def inputs() -> Iterator[np.ndarray]:
+        for case in cases[done:]:
+            # The summarizer asks for more when it has given all it has, and is about to be busy.
+            if saved and len(rows) > done:
+                saved.save(rows)
+            yield case.example.inputs
+
+    summaries = summarizer.stream_ids(inputs())
+    quiet = None if hosts.is_first() else True
+    try:
+        for summary in tqdm(
+            summaries, total=len(cases), initial=done, unit="doc", disable=quiet, leave=False
+        ):
+            add(summary)
+    except BaseException:
+        if saved and len(rows) > done:
+            saved.save(rows, now=True)
+        raise
+    return rows
+
+
+def _finish(
+    task: seqio.Task,
+    cases: Sequence[Case],
+    rows: Sequence[Prediction],
+    setup: Setup,
+    saved: Results | None,
+) -> dict[str, Any]:
+    if saved:
+        saved.rewrite(rows)  # Before any metric can fail.
+    scored = score_rows(rows, setup.language, setup)
+    own = task_scores(task, cases, [row.prediction for row in rows])
+    # A task's own rouge1 may be computed otherwise, so it does not replace ours.
+    own = {f"task_{name}" if name in scored.scores else name: own[name] for name in own}
+    if saved:
+        saved.finish(scored.scores | own, report.render(scored, setup.source, own))
+    return scored.scores | own

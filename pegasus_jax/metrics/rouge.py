@@ -1,31 +1,27 @@
-"""ROUGE F1 through rouge-score."""
+"""ROUGE F1 through rouge-score: the same values, from less work."""
 
+import collections
 import functools
+import itertools
+import logging
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
+import regex
 from nltk.stem import porter
-from rouge_score import rouge_scorer, tokenize, tokenizers
+from rouge_score import rouge_scorer, scoring, tokenize, tokenizers
 
 from pegasus_jax.errors import require
 from pegasus_jax.text.words import language_code, split_words
 
+log = logging.getLogger(__name__)
+
 ROUGE_TYPES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
+MAX_WORD_PAIRS = 25_000_000  # ROUGE-L fills a table with a cell for each.
 
+_OTHER_LETTER = regex.compile(r"[\p{L}--[a-zA-Z]]", regex.VERSION1)
 
-class _EnglishTokenizer(tokenizers.Tokenizer):
-    """rouge-score's stemming tokenizer, with each word stemmed once."""
-
-    def __init__(self) -> None:
-        self.stem = functools.lru_cache(maxsize=1 << 18)(porter.PorterStemmer().stem)
-
-    def tokenize(self, text: str) -> list[str]:
-        return tokenize.tokenize(text, stemmer=self)
-
-
-class _UnicodeTokenizer(tokenizers.Tokenizer):
-    def tokenize(self, text: str) -> list[str]:
-        return split_words(text)
+Words = list[str]
 
 
 def score(
@@ -36,6 +32,15 @@ def score(
     English is scored as in the paper: stemmed, on the letters a to z and digits. Other
     languages keep every letter and are not stemmed. ROUGE-Lsum takes lines as sentences.
     """
+    scores = mean_scores(f1_per_example(predictions, references, language))
+    warn_of_ignored_letters([*predictions, *references], language)
+    return scores
+
+
+def f1_per_example(
+    predictions: Sequence[str], references: Sequence[str], language: str = "en"
+) -> dict[str, list[float]]:
+    """By ROUGE type, each example's F1 from 0 to 1. An empty prediction has 0."""
     require(
         not isinstance(predictions, str) and not isinstance(references, str),
         "score() takes lists of texts. Put a single prediction and reference in lists.",
@@ -46,10 +51,93 @@ def score(
         "Give one of each per example.",
     )
     require(len(references) > 0, "There is nothing to score. Give at least one example.")
-    tokenizer = _EnglishTokenizer() if language_code(language) == "en" else _UnicodeTokenizer()
-    scorer = rouge_scorer.RougeScorer(ROUGE_TYPES, tokenizer=tokenizer)
-    scores = [scorer.score(*pair) for pair in zip(references, predictions, strict=True)]
-    return {
-        name: 100 * statistics.fmean(example[name].fmeasure for example in scores)
-        for name in ROUGE_TYPES
-    }
+    split = _english_splitter() if is_stemmed(language) else split_words
+    ngrams = rouge_scorer.RougeScorer(ROUGE_TYPES[:2], tokenizer=_AlreadySplit())
+    columns: dict[str, list[float]] = {name: [] for name in ROUGE_TYPES}
+    for number, texts in enumerate(zip(references, predictions, strict=True), 1):
+        require(
+            all(isinstance(text, str) for text in texts),
+            f"Example {number} has a prediction or reference that is not text. Give strings.",
+        )
+        lines = [[split(line) for line in text.split("\n")] for text in texts]
+        reference, prediction = (list(itertools.chain(*each)) for each in lines)
+        require(
+            len(reference) * len(prediction) <= MAX_WORD_PAIRS,
+            f"Example {number} has {len(prediction):,} words against {len(reference):,}, and the "
+            f"limit for their product is {MAX_WORD_PAIRS:,}. Check that both are summaries.",
+        )
+        for name, value in ngrams.score(reference, prediction).items():
+            columns[name].append(value.fmeasure)
+        whole = _lcs_hits(reference, prediction)
+        by_line = _union_lcs_hits(*lines) if max(map(len, lines)) > 1 else whole
+        for name, count in (("rougeL", whole), ("rougeLsum", by_line)):
+            shares = count / max(1, len(prediction)), count / max(1, len(reference))
+            columns[name].append(scoring.fmeasure(*shares))
+    return columns
+
+
+def mean_scores(f1: Mapping[str, Sequence[float]]) -> dict[str, float]:
+    return {name: 100 * statistics.fmean(values) for name, values in f1.items()}
+
+
+def is_stemmed(language: str) -> bool:
+    return language_code(language) == "en"
+
+
+def warn_of_ignored_letters(texts: Iterable[str], language: str) -> int:
+    """Returns how many letters English ROUGE throws away."""
+    if not is_stemmed(language):
+        return 0
+    lost = collections.Counter(
+        letter for text in texts if not text.isascii() for letter in _OTHER_LETTER.findall(text)
+    )
+    if lost:
+        log.warning(
+            "English ROUGE, like the paper's, ignores letters other than a to z: %s here, such as "
+            "%s. To keep them, give the text's language, as in --language hi, or und for any.",
+            *(f"{lost.total():,}", ", ".join(letter for letter, _ in lost.most_common(3))),
+        )
+    return lost.total()
+
+
+class _AlreadySplit(tokenizers.Tokenizer):
+    def tokenize(self, text: Words) -> Words:
+        return text
+
+
+def _english_splitter() -> Callable[[str], Words]:
+    """rouge-score's stemming tokenizer, run once for each distinct word."""
+    stemmer = porter.PorterStemmer()
+    tokens = functools.lru_cache(1 << 18)(lambda word: tokenize.tokenize(word, stemmer))
+    words = tokenize.NON_ALPHANUM_RE.split
+    return lambda line: [token for word in words(line.lower()) for token in tokens(word)]
+
+
+def _lcs_hits(reference: Words, prediction: Words) -> int:
+    # Words that only one side has are in no common subsequence, and are most of the table.
+    shared = set(reference).intersection(prediction)
+    kept = ([word for word in words if word in shared] for words in (reference, prediction))
+    return len(rouge_scorer.lcs_ind(*kept))
+
+
+def _union_lcs_hits(reference: list[Words], prediction: list[Words]) -> int:
+    """The reference's words in an LCS with any predicted line, as often as they were predicted."""
+    found: collections.Counter[str] = collections.Counter()
+    for line in reference:
+        places = {place for other in prediction for place in _lcs_places(line, other)}
+        found.update(line[place] for place in places)
+    return (found & collections.Counter(itertools.chain(*prediction))).total()
+
+
+def _lcs_places(reference: Words, prediction: Words) -> list[int]:
+    shared = set(reference).intersection(prediction)
+    places = [place for place, word in enumerate(reference) if word in shared]
+    # Which of several LCSs rouge-score picks depends on where the prediction has other words,
+    # but not on how many. So each run of them leaves one blank.
+    kept: Words = []
+    for word in prediction:
+        if word in shared:
+            kept.append(word)
+        elif kept and kept[-1]:
+            kept.append("")
+    return [places[at] for at in rouge_scorer.lcs_ind([reference[p] for p in places], kept)]

@@ -18,8 +18,8 @@ from pegasus_jax.data.packing import Layout, pack_all
 from pegasus_jax.data.tasks import PegasusTask
 from pegasus_jax.decoding.batches import BatchDecoder
 from pegasus_jax.errors import require
-from pegasus_jax.evaluation.evaluator import Case, collect_cases
-from pegasus_jax.metrics.rouge import score
+from pegasus_jax.evaluation.cases import Case, collect_cases
+from pegasus_jax.metrics.rouge import f1_per_example, mean_scores, warn_of_ignored_letters
 from pegasus_jax.model.weights import Weights
 from pegasus_jax.training.config import RunConfig
 from pegasus_jax.training.step import make_loss_step
@@ -61,8 +61,11 @@ class Validator:
         self._loss_step = make_loss_step(config.model, config.compute, mesh)
         self._decoder = None
         if rouge:
+            warn_of_ignored_letters((case.reference for case in cases), self._language)
             length = config.decoding.max_length or config.data.target_length
-            greedy = dataclasses.replace(config.decoding, beam_size=1, max_length=length)
+            greedy = dataclasses.replace(
+                config.decoding, beam_size=1, temperature=0.0, max_length=length
+            )
             self._decoder = BatchDecoder(
                 config.model,
                 config.compute,
@@ -90,9 +93,13 @@ class Validator:
             for decoded in self._decoder(weights, [case.example.inputs for case in self._cases]):
                 if should_stop():
                     return None
-                summaries |= {index: self._vocabulary.decode(ids) for index, ids in decoded.items()}
+                summaries |= {
+                    index: self._vocabulary.decode(found.tokens_NL[0])
+                    for index, found in decoded.items()
+                }
             predictions = [summaries[index] for index in range(len(self._cases))]
-            rouge = score(predictions, [case.reference for case in self._cases], self._language)
+            references = [case.reference for case in self._cases]
+            rouge = mean_scores(f1_per_example(predictions, references, self._language))
             scores |= {f"validation_{name}": value for name, value in rouge.items()}
         return scores
 

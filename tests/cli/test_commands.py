@@ -92,7 +92,7 @@ def test_the_model_learns_and_evaluate_score_and_summarize_agree(micro, command,
     data = write_rows(tmp_path / "test.jsonl", rows)
     model = ["--checkpoint", micro.finetuned, "--json"]
     scores = command("evaluate", *model, "--data", data, "--out", tmp_path / "out").json
-    assert list(scores) == ["examples", "rouge1", "rouge2", "rougeL", "rougeLsum"]
+    assert list(scores)[:5] == ["examples", "rouge1", "rouge2", "rougeL", "rougeLsum"]
     assert scores["examples"] == 37
     assert scores["rouge2"] > 80  # Only by naming the document's own subject.
     assert command("score", tmp_path / "out" / "predictions.jsonl", "--json").json == scores

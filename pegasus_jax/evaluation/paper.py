@@ -1,0 +1,101 @@
+"""The scores in the PEGASUS paper (arXiv:1912.08777), and when ours can stand beside them."""
+
+from pegasus_jax.evaluation.results import Setup
+
+_SYSTEMS = (
+    "Transformer-BASE, not pre-trained",
+    "PEGASUS-BASE",
+    "Best before PEGASUS",
+    "PEGASUS-LARGE, C4",
+    "PEGASUS-LARGE, HugeNews",
+    "PEGASUS-LARGE, mixed and stochastic",
+)
+# R1/R2/RL for each system.
+_SCORES = {
+    "xsum": (
+        "30.83/10.83/24.41 39.79/16.58/31.70 45.14/22.27/37.25 "
+        "45.20/22.06/36.99 47.21/24.56/39.25 47.60/24.83/39.64"
+    ),
+    "cnn_dailymail": (
+        "38.27/15.03/35.48 41.79/18.81/38.93 44.16/21.28/40.90 "
+        "43.90/21.20/40.76 44.17/21.47/41.11 44.16/21.56/41.30"
+    ),
+    "newsroom": (
+        "40.28/27.93/36.52 42.38/30.06/38.52 39.91/28.38/36.87 "
+        "45.07/33.39/41.28 45.15/33.51/41.33 45.98/34.20/42.18"
+    ),
+    "multi_news": (
+        "34.36/5.42/15.75 42.24/13.27/21.44 43.47/14.89/17.41 "
+        "46.74/17.95/24.26 47.52/18.72/24.91 47.65/18.75/24.95"
+    ),
+    "gigaword": (
+        "35.70/16.75/32.83 36.91/17.66/34.08 39.14/19.92/36.57 "
+        "38.75/19.96/36.14 39.12/19.86/36.24 39.65/20.47/36.76"
+    ),
+    "wikihow": (
+        "32.48/10.53/23.86 36.58/15.64/30.01 28.53/9.23/26.54 "
+        "43.06/19.71/34.80 41.35/18.51/33.42 46.39/22.12/38.41"
+    ),
+    "reddit_tifu": (
+        "15.89/1.94/12.22 24.36/6.09/18.75 19.0/3.7/15.1 "
+        "26.54/8.94/21.64 26.63/9.01/21.60 27.99/9.81/22.94"
+    ),
+    "big_patent": (
+        "42.98/20.51/31.87 43.55/20.43/31.80 37.52/10.63/22.79 "
+        "53.63/33.16/42.25 53.41/32.89/42.07 52.29/33.08/41.66"
+    ),
+    "arxiv": (
+        "35.63/7.95/20.00 34.81/10.16/22.50 41.59/14.26/23.55 "
+        "44.70/17.27/25.80 44.67/17.18/25.73 44.21/16.95/25.67"
+    ),
+    "pubmed": (
+        "33.94/7.43/19.02 39.98/15.15/25.23 40.59/15.59/23.59 "
+        "45.49/19.90/27.69 45.09/19.56/27.42 45.97/20.15/28.25"
+    ),
+    "aeslc": (
+        "15.04/7.39/14.93 34.85/18.94/34.10 23.67/10.29/23.44 "
+        "37.69/21.85/36.84 37.40/21.22/36.45 37.68/21.25/36.51"
+    ),
+    "billsum": (
+        "44.05/21.30/30.98 51.42/29.68/37.78 40.80/23.83/33.73 "
+        "57.20/39.56/45.80 57.31/40.19/45.82 59.67/41.58/47.59"
+    ),
+}
+# What sets the last system's data apart from that of the others.
+_CHANGED_DATA = {"wikihow": "kept its newlines", "big_patent": "kept its capital letters"}
+
+
+def rouge_l_variant(task: str) -> str:
+    """What the paper calls RL."""
+    return "rougeLsum" if task == "cnn_dailymail" else "rougeL"
+
+
+def rows(task: str) -> dict[str, dict[str, float]]:
+    """By system, or nothing for a task that is not the paper's."""
+    types = ("rouge1", "rouge2", rouge_l_variant(task))
+    return {
+        system: dict(zip(types, map(float, scores.split("/")), strict=True))
+        for system, scores in zip(_SYSTEMS, _SCORES.get(task, "").split(), strict=False)
+    }
+
+
+def footnote(task: str) -> str:
+    if task not in _CHANGED_DATA:
+        return ""
+    return f"The last row's data {_CHANGED_DATA[task]}, so it does not compare with the others."
+
+
+def caveats(setup: Setup, language: str) -> list[str]:
+    """Each way in which an evaluation was not measured as the paper's were."""
+    beam = setup.decoding["beam_size"]
+    found = {
+        f"It is on the split {setup.split}; the paper's are on test.": setup.split != "test",
+        f"It covers only the first {setup.examples:,} examples.": setup.limit is not None,
+        f"It leaves out {setup.skipped:,} broken or empty records.": setup.skipped > 0,
+        "Its data came from files, which may not be the paper's test set.": bool(setup.files),
+        "Its references are raw. The paper's were tokenized and cut to the target length "
+        "(--references cut).": setup.references != "cut",
+        f"Its ROUGE is for the language {language}, without stemming.": language != "en",
+        f"It has a beam of {beam}; the paper's has 8.": beam != 8,
+    }
+    return [caveat for caveat, applies in found.items() if applies]

@@ -1,0 +1,98 @@
+"""One HTML page that needs nothing else: no script, no font, no request."""
+
+import importlib.resources
+import itertools
+import math
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+import jinja2
+
+from pegasus_jax import paths
+from pegasus_jax.errors import require
+from pegasus_jax.evaluation import paper, plots
+from pegasus_jax.evaluation.marks import Piece, mark_copies
+from pegasus_jax.evaluation.scores import Scored
+from pegasus_jax.metrics.rouge import ROUGE_TYPES
+
+_SIGNATURE = b'<meta name="generator" content="pegasus-jax'
+_SHOWN_AT_EACH_END = 4
+_MOST_GROUPS, _SMALLEST_GROUP = 20, 25
+# Documents share this many characters, so that the page stays small enough to send.
+_DOCUMENT_BUDGET, _LEAST_SHOWN, _MOST_SHOWN = 4_000_000, 300, 20_000
+
+
+def render(scored: Scored, source: str, task_scores: Mapping[str, Any] | None = None) -> bytes:
+    """`source` names the data for the reader."""
+    scores, setup = scored.scores, scored.setup
+    task = setup.task if setup else ""
+    published = paper.rows(task)
+    systems = {"Predictions": scores}
+    if "lead" in scores:
+        systems[f"Lead-{scores['lead']['sentences']}"] = scores["lead"]
+    best = {"Paper's LARGE, C4": published["PEGASUS-LARGE, C4"]} if published else {}
+    pages = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    template = importlib.resources.files(__package__).joinpath("report.html").read_text("utf-8")
+    page = pages.from_string(template).render(
+        title=task if published else source.rstrip("/").rpartition("/")[2],
+        source=source,
+        scores=scores,
+        task_scores=task_scores or {},
+        setup=setup,
+        types=ROUGE_TYPES,
+        systems=systems,
+        published=published,
+        variant=paper.rouge_l_variant(task),
+        footnote=paper.footnote(task),
+        caveats=paper.caveats(setup, scores["method"]["language"]) if setup and published else [],
+        plots=plots.draw(scored, systems | best),
+        groups=_groups(_ranked_examples(scored)),
+    )
+    return page.encode(errors="replace")
+
+
+def check_destination(file: paths.Path) -> None:
+    """A report replaces only an earlier report."""
+    require(
+        not paths.exists(file)
+        or (not file.is_dir() and _SIGNATURE in paths.read_bytes(file)[:500]),
+        f"{file} exists and is not a report. Give --report the name of a new .html file.",
+    )
+
+
+def _ranked_examples(scored: Scored) -> list[dict[str, Any]]:
+    """From worst to best, by the mean of ROUGE-1, -2 and -L."""
+    shown = min(max(_DOCUMENT_BUDGET // len(scored.rows), _LEAST_SHOWN), _MOST_SHOWN)
+    examples: list[dict[str, Any]] = []
+    for at, row in enumerate(scored.rows):
+        prediction, document = [Piece(row.prediction)], None
+        if row.document is not None:
+            prediction, document = mark_copies(row.prediction, row.document, shown)
+        f1 = [100 * scored.f1[name][at] for name in ROUGE_TYPES]
+        examples.append(
+            {
+                "row": row,
+                "f1": f1,
+                "mean": statistics.fmean(f1[:3]),
+                "prediction": prediction,
+                "document": document,
+                "hidden": max(0, len(row.document or "") - shown),
+            }
+        )
+    return sorted(examples, key=lambda example: example["mean"])
+
+
+def _groups(examples: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The two ends are open. A browser lays out a closed group only when it is opened."""
+    total, ends = len(examples), _SHOWN_AT_EACH_END
+    edges = [0, total]
+    if total > 3 * ends:
+        size = max(_SMALLEST_GROUP, math.ceil((total - 2 * ends) / _MOST_GROUPS))
+        edges = [0, *range(ends, total - ends, size), total - ends, total]
+    return [
+        {"first": start + 1, "last": stop, "examples": examples[start:stop]}
+        for start, stop in itertools.pairwise(edges)
+    ]

@@ -1,0 +1,191 @@
+"""An evaluation's folder: what was run, and its predictions so far."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pegasus_jax import paths
+from pegasus_jax.errors import UserError, require
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+SETUP, PREDICTIONS = "evaluation.json", "predictions.jsonl"
+SCORES, REPORT = "scores.json", "report.html"
+_SECONDS_BETWEEN_UPLOADS = 20.0  # Cloud Storage cannot append, so each save sends the whole file.
+_REMEDY = "Choose another --out, or pass --overwrite to replace them."
+
+
+@dataclasses.dataclass(frozen=True)
+class Prediction:
+    """A row of predictions.jsonl."""
+
+    index: int
+    prediction: str
+    reference: str
+    document: str | None
+
+    def to_line(self) -> bytes:
+        return json.dumps(vars(self), ensure_ascii=False).encode() + b"\n"
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """evaluation.json. Nothing in it depends on the batch size, the hosts or interruptions."""
+
+    checkpoint: str
+    step: int
+    task: str
+    files: list[str]  # Empty if the task read its own source.
+    split: str
+    limit: int | None
+    examples: int
+    skipped: int
+    inputs_cut: int
+    language: str
+    references: str  # "raw" or "cut".
+    target_length: int
+    rows: str  # A digest of predictions.jsonl without the predictions.
+    # What decides the predictions: two digests, and the settings.
+    model: str
+    data: str
+    input_length: int
+    dtype: str
+    decoding: dict[str, Any]
+
+    def differences(self, earlier: "Setup") -> list[str]:
+        """Why the earlier evaluation's predictions are not this one's."""
+        found = ["another checkpoint"] * (earlier.model != self.model)
+        if earlier.data != self.data:
+            found.append(f"other data ({earlier.examples:,} examples of {earlier.source})")
+        before, now = (
+            {"input_length": each.input_length, "dtype": each.dtype, **each.decoding}
+            for each in (earlier, self)
+        )
+        return found + [
+            f"{name} {value!r}, not {now.get(name)!r}"
+            for name, value in before.items()
+            if value != now.get(name)
+        ]
+
+    @property
+    def source(self) -> str:
+        return ", ".join(self.files) or f"{self.task}, {self.split}"
+
+
+def digest(values: Iterable[Any]) -> str:
+    sha = hashlib.sha256()
+    for value in values:
+        sha.update(json.dumps(value, sort_keys=True).encode())
+    return sha.hexdigest()
+
+
+def digest_rows(rows: Iterable[Any]) -> str:
+    return digest([row.index, row.document, row.reference] for row in rows)
+
+
+def read_setup(folder: paths.Path) -> Setup | None:
+    """None if the folder has no evaluation.json of ours."""
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError, KeyError):
+        facts = dict(json.loads(paths.read_bytes(folder / SETUP)))
+        require(
+            (version := facts.pop("format")) <= FORMAT,
+            f"{folder / SETUP} has format {version}, and this release reads up to {FORMAT}. "
+            "Upgrade pegasus-jax.",
+        )
+        return Setup(**facts)
+    return None
+
+
+def read_predictions(folder: paths.Path) -> list[Prediction]:
+    """The saved rows, up to the first that is torn or damaged."""
+    rows = []
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
+        for line in paths.read_bytes(folder / PREDICTIONS).split(b"\n"):
+            row = Prediction(**json.loads(line))
+            if not isinstance(row.prediction, str):
+                break
+            rows.append(row)
+    return rows
+
+
+class Results:
+    """Writes the folder. It stays as it was until there is a prediction to save."""
+
+    def __init__(self, folder: paths.Path, setup: Setup, *, overwrite: bool) -> None:
+        self._folder, self._setup, self._overwrite = folder, setup, overwrite
+        self._saved_rows: int | None = None
+        self._saved_at = -float("inf")
+
+    def resume(self, indices: Sequence[int]) -> list[str]:
+        """The predictions that an earlier start left for the first of these examples."""
+        if not self._holds_ours():
+            return []
+        done = []
+        for index, row in zip(indices, read_predictions(self._folder), strict=False):
+            if row.index != index:
+                break
+            done.append(row.prediction)
+        log.info(
+            "%s holds %d of the %d predictions already, and they are kept.",
+            *(self._folder, len(done), len(indices)),
+        )
+        return done
+
+    def save(self, rows: Sequence[Prediction], *, now: bool = False) -> None:
+        """Given all rows so far. Cloud Storage gets them only so often, unless `now`."""
+        if len(rows) == (self._saved_rows or 0):
+            return
+        is_remote = paths.is_remote(self._folder)
+        if self._saved_rows and not is_remote:
+            paths.append_bytes(self._folder / PREDICTIONS, _lines(rows[self._saved_rows :]))
+        elif now or time.monotonic() - self._saved_at > _SECONDS_BETWEEN_UPLOADS:
+            self.rewrite(rows)
+        else:
+            return
+        self._saved_rows, self._saved_at = len(rows), time.monotonic()
+
+    def rewrite(self, rows: Sequence[Prediction]) -> None:
+        """In an order that never leaves a file beside another evaluation's description."""
+        is_ours = self._holds_ours()  # Asked again, in case another job has come since.
+        if not is_ours or self._saved_rows is None:
+            stale = {SCORES, REPORT} if is_ours else {PREDICTIONS, SCORES, REPORT}
+            for name in stale.intersection(paths.names_in(self._folder)):
+                (self._folder / name).unlink()
+            self._write_json(SETUP, {"format": FORMAT, **vars(self._setup)})
+        paths.write_bytes(self._folder / PREDICTIONS, _lines(rows))
+
+    def finish(self, scores: dict[str, Any], report: bytes) -> None:
+        """scores.json comes last, so a folder that has it is complete."""
+        paths.write_bytes(self._folder / REPORT, report)
+        self._write_json(SCORES, scores)
+        log.info("The report is %s.", self._folder / REPORT)
+
+    def _write_json(self, name: str, value: Any) -> None:
+        text = json.dumps(value, indent=2, ensure_ascii=False) + "\n"
+        paths.write_bytes(self._folder / name, text.encode(errors="backslashreplace"))
+
+    def _holds_ours(self) -> bool:
+        """Refuses a folder with anything else that would be lost."""
+        present = {SETUP, PREDICTIONS, SCORES, REPORT}.intersection(paths.names_in(self._folder))
+        if not present:
+            return False
+        earlier = read_setup(self._folder)
+        if earlier and not self._setup.differences(earlier):
+            return True
+        if self._overwrite:
+            return False
+        if earlier:
+            causes = "; ".join(self._setup.differences(earlier))
+            raise UserError(f"{self._folder} holds predictions made with {causes}. {_REMEDY}")
+        names = ", ".join(sorted(present))
+        raise UserError(f"{self._folder} holds files of unknown origin: {names}. {_REMEDY}")
+
+
+def _lines(rows: Iterable[Prediction]) -> bytes:
+    return b"".join(row.to_line() for row in rows)

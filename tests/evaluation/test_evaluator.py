@@ -1,0 +1,241 @@
+"""What is saved, resumed and refused. An echo stands in for the model, except in slow tests."""
+
+import dataclasses
+import itertools
+import json
+import signal
+
+import pytest
+
+from pegasus_jax import UserError, paths
+from pegasus_jax.checkpoints.checkpoint import Checkpoint
+from pegasus_jax.data.config import DataConfig
+from pegasus_jax.decoding.config import DecodingConfig
+from pegasus_jax.evaluation import plots, results
+from pegasus_jax.evaluation.evaluator import evaluate
+from pegasus_jax.evaluation.rescoring import score_file
+from tests.jobs import run_job
+from tests.texts import pairs, read_rows, write_rows
+
+CHECKPOINT = Checkpoint.find(paths.as_path(__file__).parents[1] / "checkpoints/format_1/run")
+ROWS = pairs(10)
+
+
+class Echo:
+    """Works in chunks, as a Summarizer does, and gives the start of each document."""
+
+    def __init__(self, before_chunk=lambda seen: None, **decoding):
+        self.decoding, self.seen, self.before_chunk = DecodingConfig(**decoding), 0, before_chunk
+
+    def stream_ids(self, inputs):
+        while chunk := list(itertools.islice(inputs, 3)):
+            self.before_chunk(self.seen)
+            self.seen += len(chunk)
+            yield from (CHECKPOINT.about.vocabulary.decode(ids[:12]) for ids in chunk)
+
+
+def interrupt_at(count):
+    def before_chunk(seen):
+        if seen == count:
+            raise KeyboardInterrupt
+
+    return before_chunk
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.setattr(plots, "draw", lambda *_: {})  # They are slow, and tested with the report.
+
+    def start(model=None, rows=ROWS, checkpoint=CHECKPOINT, data=(), out="out", **options):
+        files = (write_rows(tmp_path / "test.jsonl", rows),)
+        config = DataConfig(**{"files": files, **dict(data)})
+        return evaluate(checkpoint, lambda: model or Echo(), config, out=tmp_path / out, **options)
+
+    return start
+
+
+def test_rows_are_saved_before_more_are_decoded(run, tmp_path):
+    folder, saved = paths.as_path(tmp_path / "out"), []
+    scores = run(Echo(lambda seen: saved.append(len(results.read_predictions(folder)))))
+    assert saved == [0, 3, 6, 9]
+    rows = read_rows(tmp_path / "out" / "predictions.jsonl")
+    assert [(row["index"], row["document"], row["reference"]) for row in rows] == [
+        (index, row["document"], row["summary"]) for index, row in enumerate(ROWS)
+    ]
+    assert all(row["prediction"] and row["document"].startswith(row["prediction"]) for row in rows)
+    assert json.loads((tmp_path / "out" / "scores.json").read_text()) == scores
+    assert score_file(tmp_path / "out").scores == scores
+
+
+@pytest.mark.parametrize(
+    ("damage", "left"),
+    [
+        (lambda saved: saved, 4),
+        (lambda saved: saved[:-1], 4),
+        (lambda saved: saved[:-20], 5),
+        (lambda saved: saved + b'{"index": 6, "prediction": "\xe4\xbb', 4),
+        (lambda saved: saved + bytes(50), 4),
+        (lambda saved: saved.replace(b'"index": 2', b'"index": 1'), 8),
+    ],
+)
+def test_an_interrupted_evaluation_ends_with_the_same_files(run, tmp_path, damage, left):
+    run(out="whole")
+    with pytest.raises(KeyboardInterrupt):
+        run(Echo(interrupt_at(6)))
+    file = tmp_path / "out" / "predictions.jsonl"
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.raises(KeyboardInterrupt):
+        run(second := Echo(interrupt_at(3)))
+    run(third := Echo())
+    assert second.seen + third.seen == left
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
+def test_an_unfinished_evaluation_is_scored_with_a_warning(run, tmp_path, caplog):
+    with pytest.raises(KeyboardInterrupt):
+        run(Echo(interrupt_at(6)))
+    assert score_file(tmp_path / "out").scores["examples"] == 6
+    assert "unfinished" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"checkpoint": dataclasses.replace(CHECKPOINT, checksums={"a": 1})}, "another checkpoint"),
+        ({"rows": [*ROWS[:9], ROWS[0]]}, "other data"),
+        ({"limit": 5}, "other data"),
+        ({"data": {"input_length": 8}}, "input_length 512, not 8"),
+        ({"dtype": "bfloat16"}, "dtype 'auto', not 'bfloat16'"),
+        ({"model": Echo(beam_size=2)}, "beam_size 1, not 2"),
+    ],
+)
+def test_another_evaluations_folder_is_refused_and_kept(run, tmp_path, change, cause):
+    run()
+    before = contents(tmp_path / "out")
+    with pytest.raises(UserError, match=f"{cause}.*--overwrite"):
+        run(**change)
+    assert contents(tmp_path / "out") == before
+    run(**change, overwrite=True)
+    run(**change, out="fresh")
+    assert contents(tmp_path / "out") == contents(tmp_path / "fresh") != before
+
+
+def test_files_of_unknown_origin_and_newer_formats_are_refused(run, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "predictions.jsonl").write_text("mine")
+    with pytest.raises(UserError, match="unknown origin"):
+        run()
+    (tmp_path / "out" / "evaluation.json").write_text('{"format": 2}')
+    with pytest.raises(UserError, match="Upgrade"):
+        run()
+    assert (tmp_path / "out" / "predictions.jsonl").read_text() == "mine"
+
+
+def test_a_job_does_not_write_over_one_that_came_while_it_decoded(run, tmp_path):
+    def other_job(seen):
+        run(Echo(beam_size=2))
+
+    with pytest.raises(UserError, match="beam_size 2, not 1"):
+        run(Echo(other_job))
+    assert results.read_setup(paths.as_path(tmp_path / "out")).decoding["beam_size"] == 2
+
+
+def test_cut_references_rescore_the_same_predictions(run, tmp_path):
+    rows = [{"document": row["document"], "summary": row["document"]} for row in ROWS]
+    short = {"target_length": 13}  # The echo's 12 ids, and the end.
+    raw = run(rows=rows, data=short)
+    cut = run(model := Echo(), rows=rows, data=short, references="cut")
+    assert (raw["method"]["references"], cut["method"]["references"]) == ("raw", "cut")
+    assert raw["rouge1"] < 60
+    assert (cut["rouge1"], model.seen) == (100, 0)
+    assert score_file(tmp_path / "out" / "predictions.jsonl").scores == cut
+
+
+def test_skipped_records_are_counted_and_keep_their_index(run, tmp_path):
+    rows = [ROWS[0], {"document": "No summary."}, *ROWS[1:]]
+    with pytest.raises(UserError, match="--skip-bad-rows"):
+        run(rows=rows)
+    scores = run(rows=rows, data={"skip_bad_rows": True}, limit=3)
+    assert (scores["examples"], scores["method"]["skipped"]) == (3, 1)
+    assert [row["index"] for row in read_rows(tmp_path / "out" / "predictions.jsonl")] == [0, 2, 3]
+
+
+def test_one_example_has_scores_and_no_interval(run):
+    scores = run(rows=ROWS[:1])
+    assert (scores["examples"], set(scores["intervals"].values())) == (1, {None})
+    assert scores["rouge1"] > 0
+
+
+def test_the_papers_rows_come_with_its_tasks_only(run, tmp_path):
+    run(data={"task": "cnn_dailymail"}, limit=4)
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert "<td>43.90</td><td>21.20</td><td>–</td><td>40.76</td>" in page
+    assert "is ROUGE-Lsum." in page
+    assert all(caveat in page for caveat in ("first 4 examples", "from files", "are raw"))
+    run(out="own")
+    assert "In the paper" not in (tmp_path / "own" / "report.html").read_text()
+
+
+def test_a_tasks_own_metrics_and_their_failure(run, tmp_path, caplog):
+    (tmp_path / "mine.py").write_text("""
+import numpy, pegasus_jax, seqio
+
+def mine(targets, predictions):
+    return {"rouge1": numpy.float32(2), "share": 1 / (len(targets) - 2), "odd": object(),
+            "scalar": seqio.metrics.Scalar(float("nan")), "text": seqio.metrics.Text(targets[0])}
+
+pegasus_jax.register_summarization_task("own_metrics", "absent.jsonl", metric_fns=[mine])
+""")
+    own = {"task": "own_metrics", "modules": (str(tmp_path / "mine.py"),)}
+    scores = run(data=own)
+    expected = {"task_rouge1": 2, "share": 1 / 8, "scalar": None, "text": ROWS[0]["summary"]}
+    assert dict(list(scores.items())[-4:]) == expected
+    assert "odd is left out" in caplog.text
+    with pytest.raises(UserError, match="ZeroDivisionError"):
+        run(data=own, limit=2, out="failed")
+    assert len(read_rows(tmp_path / "failed" / "predictions.jsonl")) == 2
+
+
+KILL = """
+import os, signal
+from pegasus_jax import paths
+append = paths.append_bytes
+
+def tear_and_die(path, content):
+    append(path, content[: len(content) // 2])
+    os.kill(os.getpid(), signal.SIGKILL)
+
+paths.append_bytes = tear_and_die
+"""
+
+
+@pytest.mark.slow
+def test_a_killed_evaluation_goes_on_with_other_hosts_and_batches(micro, command, tmp_path):
+    data = write_rows(tmp_path / "test.jsonl", pairs(41, seed=5))
+    arguments = ["evaluate", "--checkpoint", micro.finetuned, "--data", data, "--json"]
+    whole = command(*arguments, "--out", tmp_path / "whole").json
+    (tmp_path / "kill.py").write_text(KILL)
+    arguments += ["--out", tmp_path / "out"]
+    (killed,) = run_job([*arguments, "--batch-size", 1, "--module", tmp_path / "kill.py"])
+    assert killed.status == -signal.SIGKILL
+    kept = len(results.read_predictions(paths.as_path(tmp_path / "out")))
+    assert 0 < kept < 41
+    first, second = run_job([*arguments, "--batch-size", 6], processes=2)
+    assert (first.status, second.status, second.out) == (0, 0, ""), first.err + second.err
+    assert f"holds {kept} of the 41" in first.err
+    assert first.json == whole
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
+@pytest.mark.slow
+def test_fewer_examples_than_hosts(micro, command, tmp_path):
+    data = write_rows(tmp_path / "test.jsonl", ROWS[:1])
+    arguments = ["evaluate", "--checkpoint", micro.finetuned, "--data", data, "--json"]
+    first, second = run_job([*arguments, "--out", tmp_path / "out"], processes=2)
+    assert (first.status, second.status) == (0, 0), first.err + second.err
+    assert first.json == command(*arguments, "--batch-size", 1).json
+    assert len(read_rows(tmp_path / "out" / "predictions.jsonl")) == 1

@@ -1,0 +1,136 @@
+import gzip
+import html.parser
+import re
+from pathlib import Path
+
+import pytest
+
+from pegasus_jax.evaluation import paper, plots, report
+from pegasus_jax.evaluation.marks import mark_copies
+from pegasus_jax.evaluation.results import Prediction
+from pegasus_jax.evaluation.scores import score_rows
+from tests.texts import documents, write_rows
+
+TYPES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, content):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), [], ""
+        self.feed(content)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes += attributes
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_swapped_lines(command, tmp_path):
+    row = {
+        "prediction": "dogs eat bones\ncats chase mice",
+        "reference": "cats chase mice\ndogs eat bones",
+    }
+    scores = command("score", write_rows(tmp_path / "a.jsonl", [row]), "--json").json
+    assert [scores[name] for name in ("examples", *TYPES)] == pytest.approx([1, 100, 80, 50, 100])
+    assert scores["method"].items() >= {"stemming": True, "sentences": "lines"}.items()
+    assert not {"lead", "coverage"} & set(scores)
+
+
+def test_empty_predictions_count_and_documents_are_found_in_any_format(command, tmp_path):
+    table = (
+        "Document;Reference;Prediction\r\nCats run. Dogs sit.;Cats run.;cats run\r\nA b.;A c.;\r\n"
+    )
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(table.encode("utf-16")))
+    scores = command("score", tmp_path / "a.csv.gz", "--json").json
+    assert [scores[name] for name in ("rouge1", "empty", "coverage", "density")] == [50, 50, 0.5, 1]
+    assert (scores["lead"]["sentences"], scores["lead"]["rouge1"]) == (1, 75)
+    assert re.search(r"rouge1 +50.00 +0.00 to 100.00 +75.00", command("score", tmp_path).out)
+
+
+def test_rows_without_a_document_are_still_scored(command, tmp_path):
+    rows = [{"prediction": "a", "reference": "a", "document": each} for each in ("a", 7, None)]
+    result = command("score", write_rows(tmp_path / "a.jsonl", rows), "--json")
+    assert (result.json["examples"], "coverage" in result.json) == (3, False)
+    assert "2 of 3 rows have no document" in result.err
+
+
+@pytest.mark.parametrize(("text", "language"), [("यह घर बहुत बड़ा है", "hi"), ("今天下雨", "zh")])
+def test_other_scripts(command, tmp_path, text, language):
+    row = dict.fromkeys(("prediction", "reference", "document"), text)
+    file = write_rows(tmp_path / "a.jsonl", [row])
+    assert command("score", file).err.count("--language") == 1
+    for code in (language, "und"):
+        result = command("score", file, "--language", code, "--json")
+        assert {result.json[name] for name in TYPES} == {100}
+        assert (result.json["coverage"], result.json["lead"]["rouge2"], result.err) == (1, 100, "")
+
+
+def test_the_lead_is_as_long_as_the_references():
+    row = Prediction(0, "", "Cats run.\nDogs sit.", "Cats\trun. Dogs sit. Birds sing.")
+    lead = score_rows([row], "en").scores["lead"]
+    assert (lead["sentences"], lead["rougeLsum"]) == (2, 100)
+
+
+def test_users_text_stays_text_and_the_page_asks_for_nothing(command, tmp_path):
+    texts = [
+        '</dd><script>alert("a b")</script> {{ 1 + 1 }} &amp;',
+        '<img src="x.png" onerror="a b"> $\\frac$ <!--',
+        '</p><iframe src="y.html"></iframe> alert a b',
+    ]
+    row = dict(zip(("prediction", "reference", "document"), texts, strict=True))
+    file = write_rows(tmp_path / "<video>.jsonl", [row])
+    command("score", file, "--report", tmp_path / "new" / "report.html")
+    content = (tmp_path / "new" / "report.html").read_text()
+    page = Page(content)
+    assert all(text in page.text for text in (*texts, "<video>.jsonl"))
+    assert not page.tags & {"script", "img", "iframe", "video", "link", "image"}
+    links = [value for name, value in page.attributes if name.endswith(("src", "href"))]
+    assert all(link.startswith("#") for link in links)
+    assert not re.search(r"url\((?!#)|@import", content)
+    assert content.count("<svg") == 4
+
+    command("score", file, "--report", tmp_path / "new" / "report.html")
+    assert (tmp_path / "new" / "report.html").read_text() == content
+    assert "not a report" in command("score", file, "--report", file, status=2).err
+
+
+def test_every_example_is_listed_once_from_worst_to_best(monkeypatch):
+    monkeypatch.setattr(plots, "draw", lambda *_: {})
+    monkeypatch.setattr(report, "_DOCUMENT_BUDGET", 0)
+    texts = zip(*(documents(600, seed=seed) for seed in (1, 2)), strict=True)
+    rows = [Prediction(2 * at, *pair, "z" * 1000) for at, pair in enumerate(texts)]
+    scored = score_rows(rows, "en")
+    page = report.render(scored, "data").decode()
+    order = [int(index) // 2 for index in re.findall(r'id="example-(\d+)"', page)]
+    assert sorted(order) == list(range(600))
+    means = [round(sum(scored.f1[name][at] for name in TYPES[:3]), 12) for at in order]
+    assert means == sorted(means)
+    assert (page.count('class="group"'), page.count('class="group" open')) == (22, 2)
+    assert page.count("z" * 300 + "<i>… and 700 more") == 600
+
+
+@pytest.mark.parametrize(
+    ("summary", "document", "in_summary", "in_document"),
+    [
+        ("So CATS, chase a dog!", "The cats chase. Dog.", ["CATS, chase", "dog"], ["cats chase"]),
+        ("明天下雨。", "今天下雨了。", ["天下雨"], ["天下雨"]),
+        ("ﬁne café here", "İ fine cafe\u0301", ["ﬁne café"], ["fine cafe\u0301"]),
+        ("a b b c", "a b c", ["a b", "b c"], ["a b", " c"]),
+        ("far away", "x " * 30 + "far away", ["far away"], []),
+    ],
+)
+def test_copied_spans_are_marked_in_the_text_as_written(summary, document, in_summary, in_document):
+    marked = mark_copies(summary, document, shown=40)
+    assert ["".join(piece.text for piece in each) for each in marked] == [summary, document[:40]]
+    assert [[p.text for p in each if p.copied] for each in marked] == [in_summary, in_document]
+
+
+def test_each_of_the_papers_tasks_has_its_rows():
+    names = [file.stem for file in (Path(__file__).parents[2] / "gin" / "tasks").glob("*.gin")]
+    assert [len(paper.rows(name)) for name in names] == [6] * 12
+    assert paper.rows("xsum")["PEGASUS-LARGE, HugeNews"] == dict(
+        zip(TYPES, (47.21, 24.56, 39.25), strict=False)
+    )
