@@ -15,6 +15,7 @@ import gin
 import pegasus_gin
 
 from pegasus_jax import paths
+from pegasus_jax.checkpoints.foreign.folders import is_hub_name
 from pegasus_jax.data.config import TFDS_PREFIX
 from pegasus_jax.errors import UserError, require, suggest
 from pegasus_jax.hardware import Slice
@@ -169,6 +170,8 @@ def _checked(name: str, value: Any, kind: Any) -> Any:
         return tuple(_absolute(module) if module.endswith(".py") else module for module in value)
     if name in ("Data.files", "Data.validation_files") and isinstance(value, str):
         value = (value,)
+    if name == "Training.init_from" and is_hub_name(value):
+        return value
     return _absolute(value) if name in _PATH_SETTINGS else value
 
 

@@ -11,7 +11,10 @@ import orbax.checkpoint as ocp
 
 from pegasus_jax import hosts
 from pegasus_jax.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint
-from pegasus_jax.errors import RunError
+from pegasus_jax.checkpoints.foreign.source import Source
+from pegasus_jax.errors import RunError, require
+from pegasus_jax.model.weights import abstract_weights
+from pegasus_jax.sharding import MeshConfig, make_mesh
 
 Tree = dict[str, Any]
 
@@ -31,6 +34,12 @@ def restore(checkpoint: Checkpoint, abstract: Tree) -> Tree:
 
     All hosts must call it, and if any finds damage they all raise DamagedCheckpoint.
     """
+    if source := checkpoint.foreign:
+        require(
+            all(theirs == checkpoint.checksums for theirs in hosts.gather(checkpoint.checksums)),
+            f"The hosts have different weights at {checkpoint.path}. Give each the same files.",
+        )
+        return {"weights": hosts.together(lambda: _read_foreign(source, abstract["weights"]))}
     restored, fault = {}, None
     handler = ocp.StandardCheckpointHandler()
     try:
@@ -49,6 +58,24 @@ def restore(checkpoint: Checkpoint, abstract: Tree) -> Tree:
         if checksum != checkpoint.checksums[name]:
             raise DamagedCheckpoint(checkpoint.path, f"{name} is not the array that was saved")
     return restored
+
+
+def restore_whole(checkpoint: Checkpoint) -> Tree:
+    """The weights, all on one device."""
+    mesh = make_mesh(MeshConfig(), jax.devices()[:1])
+    abstract = abstract_weights(checkpoint.about.model, mesh)
+    return restore(checkpoint, {"weights": abstract})["weights"]
+
+
+def _read_foreign(source: Source, abstract: Tree) -> Tree:
+    """A host holds one whole weight at a time, and keeps only its own shards of it."""
+
+    def read(path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> jax.Array:
+        weight = source.read_weight(jax.tree_util.keystr(path, simple=True, separator="/"))
+        array = jax.make_array_from_callback(leaf.shape, leaf.sharding, weight.__getitem__)
+        return array.block_until_ready()
+
+    return jax.tree.map_with_path(read, abstract)
 
 
 def checksums(tree: Tree) -> dict[str, int]:

@@ -5,11 +5,17 @@ that training can resume from also has `optimizer/`.
 """
 
 import dataclasses
+import functools
 import hashlib
 import json
+from collections.abc import Callable
 from typing import Any
 
 from pegasus_jax import paths
+from pegasus_jax.checkpoints.foreign.folders import CONFIG_FILE, Folder, HubFolder, is_hub_name
+from pegasus_jax.checkpoints.foreign.source import Source, naming
+from pegasus_jax.checkpoints.foreign.tensorflow_source import find_prefix, open_tensorflow
+from pegasus_jax.checkpoints.foreign.transformers_source import open_transformers
 from pegasus_jax.decoding.config import DecodingConfig
 from pegasus_jax.errors import UserError, require
 from pegasus_jax.model.config import ModelConfig
@@ -56,19 +62,31 @@ class Description:
 class Checkpoint:
     path: paths.Path
     about: Description
-    checksums: dict[str, int]
+    checksums: dict[str, int]  # Of each array; in another format, of each file of weights.
+    foreign: Source | None = None  # What reads the weights, if they are in another format.
 
     @classmethod
     def find(cls, name: paths.PathLike) -> "Checkpoint":
-        """The latest step of a work directory, the one in WORKDIR/best, or one step's folder."""
+        """A work directory's latest step, WORKDIR/best, one step, or a model in another format."""
+        if is_hub_name(name):
+            return cls._open_foreign(HubFolder(str(name)), open_transformers)
         path = paths.as_path(name)
-        remedy = "Give a work directory, WORKDIR/best or WORKDIR/checkpoints/STEP."
-        require(
-            paths.exists(path), f"There is no checkpoint at {name}: it does not exist. {remedy}"
-        )
         for folder in (path / "checkpoints", path):
             if steps := whole_steps(folder):
                 return cls.read(folder / str(steps[-1]))
+        if CONFIG_FILE in paths.names_in(path):
+            return cls._open_foreign(Folder(path), open_transformers)
+        if prefix := find_prefix(path):
+            opener = functools.partial(open_tensorflow, stem=prefix.name)
+            return cls._open_foreign(Folder(prefix.parent), opener)
+        remedy = (
+            "Give a work directory, WORKDIR/best, WORKDIR/checkpoints/STEP, a folder with "
+            f"Transformers' {CONFIG_FILE}, a TensorFlow checkpoint, or a hub name: OWNER/MODEL, "
+            "where there is no folder OWNER."
+        )
+        require(
+            paths.exists(path), f"There is no checkpoint at {name}: it does not exist. {remedy}"
+        )
         is_step = {ABOUT, "weights"} & set(paths.names_in(path))
         require(bool(is_step), f"There is no checkpoint in {name}. {remedy}")
         require(_is_whole(path), f"The save of {name} was never finished. Name another step.")
@@ -91,6 +109,26 @@ class Checkpoint:
             "vocabulary": Vocabulary(model),
         }
         return cls(path, Description(**facts), checksums)
+
+    @classmethod
+    def _open_foreign(cls, folder: Folder, opener: Callable[[Folder], Source]) -> "Checkpoint":
+        with naming(folder):
+            source = opener(folder)
+        stage = {"stage": "import", "tasks": [], "init_from": str(folder.path), "steps": 0}
+        about = Description(
+            step=0,
+            model=source.model,
+            vocabulary=source.vocabulary,
+            language=source.language,
+            input_length=source.input_length,
+            target_length=source.target_length,
+            decoding=source.decoding,
+            decoder_trained=True,
+            origin=[stage | source.origin],
+            run={},
+        )
+        checksums = {name: folder.checksum(name) for name in source.files}
+        return cls(folder.path, about, checksums, source)
 
 
 def whole_steps(folder: paths.Path) -> list[int]:

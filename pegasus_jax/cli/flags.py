@@ -10,7 +10,10 @@ Commands = argparse._SubParsersAction
 Options = argparse.Namespace
 Parser = argparse.ArgumentParser
 
-CHECKPOINT_HELP = "a work directory (its latest step), WORKDIR/best, or one step"
+CHECKPOINT_HELP = (
+    "a work directory (its latest step), WORKDIR/best or one step; or a hub name, a Transformers "
+    "folder or a TensorFlow checkpoint"
+)
 OBJECTIVES = "random, lead, ind_orig, ind_uniq, seq_orig, seq_uniq, stochastic, mlm or mlm_gsg"
 
 

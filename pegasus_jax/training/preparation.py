@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import seqio
 
-from pegasus_jax import hosts
+from pegasus_jax import hosts, paths
 from pegasus_jax.checkpoints import warm_start
 from pegasus_jax.checkpoints.checkpoint import Checkpoint, Description, json_digest
 from pegasus_jax.data import registry, settings
@@ -138,6 +138,11 @@ def _inherit(config: RunConfig, parent: Checkpoint | None, resumed: Checkpoint |
         earlier = resumed.about.run["config"]
         kept = (*defaults.SCALED, "Training.init_from")
         config = config.with_defaults({key: earlier[key] for key in kept})
+        # Whether a/b is a path or a hub name depends on a folder that may have come or gone.
+        names = (earlier["Training.init_from"], config.training.init_from)
+        if all(names) and paths.as_path(names[0]) == paths.as_path(names[1]):
+            training = dataclasses.replace(config.training, init_from=names[0])
+            config = dataclasses.replace(config, training=training)
     return config
 
 

@@ -64,12 +64,14 @@ def read_tensors(tensors: Tensors, sizes: ModelConfig) -> tuple[ModelConfig, Lay
         tables.remove(_SHARED)  # Nothing reads it then, and in an untied model it is stale.
     embedding = tables[0] if tables else _SHARED
     everything = _layout(_with_biases(sizes), embedding)
-    if _LOGIT_BIAS not in tensors:
-        del everything["logit_bias"]
+    optional = everything.keys() - _layout(sizes).keys()
+    for biases in ({"logit_bias"}, optional - {"logit_bias"}):
+        if not any(each in tensors for name in biases for each in everything[name].names):
+            optional -= biases
+            everything = {name: place for name, place in everything.items() if name not in biases}
     check_tensors(everything, tensors, accounted_for=(_SHARED, *tables, *_POSITIONS))
 
     # A bias that is all zero was never trained: conversion to Transformers puts those in.
-    optional = everything.keys() - _layout(sizes).keys()
     trained = {
         name for name in optional if any(np.any(tensors[each]) for each in everything[name].names)
     }

@@ -1,0 +1,162 @@
+"""Opens a checkpoint of the released TensorFlow code."""
+
+import functools
+import logging
+import re
+from typing import Any
+
+import numpy as np
+
+from pegasus_jax import paths
+from pegasus_jax.checkpoints.foreign.folders import Folder
+from pegasus_jax.checkpoints.foreign.source import Source, check_vocabulary
+from pegasus_jax.checkpoints.foreign.tensors import (
+    Layout,
+    Place,
+    StoredTensor,
+    Tensors,
+    check_tensors,
+    depths,
+    layer_weights,
+)
+from pegasus_jax.errors import UserError, require
+from pegasus_jax.model.config import ModelConfig
+from pegasus_jax.text.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+_VOCABULARY_FILES = ("spiece.model", "c4.unigram.newline.10pct.96000.model")
+_EMBEDDING, _FIRST_KERNEL = "embeddings/weights", "encoder/layer_0/ffn/dense/kernel"
+_BLOCKS = {
+    "self_attention": "self_attention",
+    "cross_attention": "memory_attention",
+    "feed_forward": "ffn",
+}
+_PARTS = {
+    "query": "q_proj",
+    "key": "k_proj",
+    "value": "v_proj",
+    "output": "output_proj",
+    "expand": "dense",
+    "contract": "dense_1",
+}
+_NORM = {"scale": "LayerNorm/gamma", "bias": "LayerNorm/beta"}
+_HEAD_WIDTH = 64  # Of BASE and LARGE. The variables do not show it.
+
+
+def find_prefix(path: paths.Path) -> paths.Path | None:
+    """DIR/model.ckpt-STEP, given that, one of its files, or a folder: then its latest step."""
+    names = paths.names_in(path)
+    if not names and _has_parent(path):
+        stem = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", path.name)
+        return path.parent / stem if paths.exists(path.parent / f"{stem}.index") else None
+    stems = [
+        stem
+        for stem in (name.removesuffix(".index") for name in names if name.endswith(".index"))
+        if any(name.startswith(f"{stem}.data-") for name in names)
+    ]
+    return path / max(stems, key=_step_in) if stems else None
+
+
+def open_tensorflow(folder: Folder, stem: str) -> Source:
+    vocabulary = _find_vocabulary(folder)
+    shards = [name for name in paths.names_in(folder.path) if name.startswith(f"{stem}.data-")]
+    files = [f"{stem}.index", *shards]
+    index, *_ = (folder.get(name) for name in files)
+    variables = _read_variables(str(index).removesuffix(".index"))
+    step = variables.pop("global_step", None)
+    tensors = {name: tensor for name, tensor in variables.items() if "Adafactor" not in name}
+    model = _model_of(tensors)
+    layout = _layout(model)
+    check_tensors(layout, tensors)
+    check_vocabulary(vocabulary, model)
+    origin: dict[str, Any] = {"format": "TensorFlow", "init_from": str(folder.path / stem)}
+    origin |= {"steps": int(np.asarray(step))} if step else {}
+    return Source(folder, files, tensors, layout, model, vocabulary, origin)
+
+
+def _has_parent(path: paths.Path) -> bool:
+    """The top of a bucket has none."""
+    return "/" in str(path).removeprefix("gs://")
+
+
+def _step_in(stem: str) -> int:
+    ending = stem.rpartition("-")[2]
+    return int(ending) if ending.isdecimal() else 0
+
+
+def _find_vocabulary(folder: Folder) -> Vocabulary:
+    # The release keeps one vocabulary above the folders of its fine-tuned models.
+    places = [folder.path, *([folder.path.parent] if _has_parent(folder.path) else [])]
+    for file in (place / name for place in places for name in _VOCABULARY_FILES):
+        if paths.exists(file):
+            return Vocabulary.load(file)
+    raise UserError(
+        f"It has no vocabulary. Put {' or '.join(_VOCABULARY_FILES)} in that folder or the one "
+        "above it."
+    )
+
+
+def _read_variables(prefix: str) -> dict[str, StoredTensor]:
+    import tensorflow as tf
+
+    def guarded(work: Any, *arguments: str) -> Any:
+        try:
+            return work(*arguments)
+        except (tf.errors.OpError, IndexError, RuntimeError, ValueError) as error:
+            cause = str(error).partition("\n")[0][:200]
+            raise UserError(f"TensorFlow finds it damaged: {cause}. Copy it again.") from error
+
+    reader = guarded(tf.train.load_checkpoint, prefix)
+    return {
+        name: StoredTensor(tuple(shape), functools.partial(guarded, reader.get_tensor, name))
+        for name, shape in reader.get_variable_to_shape_map().items()
+    }
+
+
+def _model_of(tensors: Tensors) -> ModelConfig:
+    for name in (_EMBEDDING, _FIRST_KERNEL):
+        require(
+            name in tensors and len(tensors[name].shape) == 2,
+            f"It lacks the matrix {name}. Name a checkpoint of google-research/pegasus.",
+        )
+    ids, hidden = tensors[_EMBEDDING].shape
+    require(
+        hidden % _HEAD_WIDTH == 0,
+        f"Its hidden size, {hidden}, is no multiple of the released models' head width, "
+        f"{_HEAD_WIDTH}, so its heads are unknown. Convert it to Transformers' format first.",
+    )
+    heads = hidden // _HEAD_WIDTH
+    if heads not in (12, 16):
+        log.warning(
+            "This is neither BASE nor LARGE, and its variables do not give the number of heads. "
+            f"Taking {heads}, each {_HEAD_WIDTH} wide: with another number its output is wrong."
+        )
+
+    def depth(stack: str) -> int:
+        layers = {name.split("/")[1] for name in tensors if name.startswith(f"{stack}/layer_")}
+        return max(1, len(layers))
+
+    return ModelConfig(
+        vocab_size=ids,
+        hidden_size=hidden,
+        ffn_size=tensors[_FIRST_KERNEL].shape[1],
+        heads=heads,
+        encoder_layers=depth("encoder"),
+        decoder_layers=depth("decoder"),
+        position_frequencies="released",
+        start_token="zero",
+        layer_norm_epsilon=1e-12,
+    )
+
+
+def _layout(model: ModelConfig) -> Layout:
+    layout = {"embedding": Place((_EMBEDDING,), (model.vocab_size, model.hidden_size))}
+    for stack, depth in depths(model).items():
+        for kind, name in _NORM.items():
+            layout[f"{stack}/final_norm/{kind}"] = Place((f"{stack}/{name}",), (model.hidden_size,))
+        for block, part, kind, shape in layer_weights(model, stack):
+            ending = _NORM[kind] if part == "norm" else f"{_PARTS[part]}/{kind}"
+            names = tuple(f"{stack}/layer_{n}/{_BLOCKS[block]}/{ending}" for n in range(depth))
+            layout[f"{stack}/layers/{block}/{part}/{kind}"] = Place(names, shape, stacked=True)
+    return layout
