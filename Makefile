@@ -31,6 +31,8 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	@command -v shellcheck >/dev/null || { echo "make lint needs shellcheck for launch/*.sh. Install it, as with: apt-get install shellcheck" >&2; exit 1; }
+	shellcheck launch/*.sh .ci/run
 
 # Needs uv. One lock serves Python 3.11 and 3.12, through markers.
 lock:

@@ -15,6 +15,7 @@ from pegasus_jax.cli import (
     data_commands,
     demo,
     evaluation_commands,
+    pod_commands,
     summarize_command,
     train_commands,
 )
@@ -27,6 +28,7 @@ _COMMAND_MODULES = (
     demo,
     data_commands,
     train_commands,
+    pod_commands,
     evaluation_commands,
     summarize_command,
     checkpoint_commands,

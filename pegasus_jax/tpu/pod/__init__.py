@@ -1,0 +1,1 @@
+"""Running a job on a TPU pod: what the scripts in launch/ do."""

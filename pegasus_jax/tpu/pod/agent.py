@@ -1,0 +1,253 @@
+"""What runs on a worker, as the bundle's __main__.py: `python3 BUNDLE ACTION TASK [OFFSETS]`.
+
+It runs before anything is installed, so it keeps to the standard library of Python 3.8. gcloud
+repeats a command whose connection drops, so every action may be repeated, and none waits.
+A task is named JOB-ATTEMPT-install or JOB-ATTEMPT-train. A worker runs one at a time, each once.
+"""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import fcntl
+import json
+import os
+import resource
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import uuid
+import zipfile
+import zlib
+from pathlib import Path
+from typing import IO, Any
+
+MARK = "pegasus-report "
+UV = "uv==0.13.8"
+_LOG_BYTES = 32 << 10
+_BACKLOG_BYTES = 1 << 20
+_ENCODED_BYTES = 3000  # All workers answer on one stream, where only short lines stay whole.
+
+
+class Worker:
+    def __init__(self, bundle: Path, task: str) -> None:
+        self.bundle, self.task = bundle, task
+        self.home = Path.home() / "pegasus-jax"
+        self.folder = self.home / "tasks" / task
+        self.unpacked = self.home / "bundles" / bundle.stem
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def holder(self) -> dict[str, Any] | None:
+        """The task that runs now. Its lock goes with its processes, however they end."""
+        with open(self.home / "running.lock", "w") as lock:
+            return None if _try_lock(lock) else json.loads((self.home / "running").read_text())
+
+    def start(self) -> None:
+        if (self.folder / "boot").exists():
+            return
+        self.send(signal.SIGKILL)  # An earlier attempt that was out of reach when it was halted.
+        with open(self.home / "running.lock", "w") as lock:
+            if not _try_lock(lock):
+                return
+            _unpack(self.bundle, self.unpacked)
+            _write(self.folder / "boot", _boot_id())
+            program = [sys.executable, str(self.unpacked / "__main__.py")]
+            with open(self.folder / "log", "ab") as log:
+                runner = subprocess.Popen(
+                    [*program, "run", self.task, str(self.bundle), str(lock.fileno())],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[lock.fileno()],
+                    start_new_session=True,
+                )
+            _write(self.home / "running", json.dumps({"task": self.task, "pid": runner.pid}))
+
+    def send(self, number: int) -> None:
+        """Signals this job's task, and never another job's."""
+        holder = self.holder()
+        if holder and holder["task"].split("-")[0] == self.task.split("-")[0]:
+            with contextlib.suppress(ProcessLookupError):
+                (os.killpg if number == signal.SIGKILL else os.kill)(holder["pid"], number)
+
+    def halt(self, number: int) -> None:
+        if not (self.folder / "boot").exists():
+            _write(self.folder / "boot", _boot_id())  # A start that comes late must do nothing.
+        self.send(number)
+
+    def report(self, offsets: dict[str, str]) -> dict[str, Any]:
+        if not (self.home / "id").exists():
+            _write(self.home / "id", uuid.uuid4().hex[:8])
+        name, holder, boot = _read(self.home / "id"), self.holder(), _read(self.folder / "boot")
+        status = _read(self.folder / "status")  # Before the log, so that an ended one is whole.
+        return {
+            "worker": name,
+            "host": socket.gethostname(),
+            "running": holder and holder["task"],
+            "started": bool(boot),
+            "rebooted": boot not in ("", _boot_id()),
+            "status": int(status) if status else None,
+            "cpu_seconds": _cpu_seconds(holder["pid"]) if holder else 0,
+            **self._log_from(int(offsets.get(name, 0)), has_ended=bool(status) or not holder),
+        }
+
+    def _log_from(self, offset: int, has_ended: bool) -> dict[str, Any]:
+        with open(self.folder / "log", "a+b") as log:
+            size, note = log.seek(0, os.SEEK_END), b""
+            if size - offset > _BACKLOG_BYTES:
+                offset = size - _LOG_BYTES
+                note = f"(Output left out here is in {log.name}.)\n".encode()
+            log.seek(offset)
+            text = log.read(_LOG_BYTES)
+        while len(_encode(note + text)) > _ENCODED_BYTES:
+            text = text[: len(text) // 2]
+        more = offset + len(text) < size
+        if more or not has_ended:
+            text = text[: text.rfind(b"\n") + 1] or (text if more else b"")
+        return {"log": _encode(note + text), "offset": offset + len(text), "more": more}
+
+
+class Runner:
+    """Carries out one task, detached from the connection that started it."""
+
+    def __init__(self, worker: Worker, lock: int) -> None:
+        self.worker, self.lock = worker, lock
+        self.job = json.loads((worker.unpacked / "job.json").read_text())
+        self.venv = worker.home / "venv"
+        self.child: subprocess.Popen | None = None
+        self.is_halted = False
+        signal.signal(signal.SIGTERM, self._pass_on)
+        os.environ.update(self.job["environment"])
+
+    def run(self) -> None:
+        status = self._install() if self.worker.task.endswith("-install") else self._train()
+        _write(self.worker.folder / "status", str(status))
+        os.killpg(0, signal.SIGKILL)  # Whatever it left behind would keep the chips.
+
+    def _install(self) -> int:
+        marker, checkout = self.venv / "bundle", self.worker.unpacked / "checkout"
+        if _read(marker) == self.worker.bundle.stem:
+            return 0
+        marker.unlink(missing_ok=True)
+        tools = self.worker.home / "tools"
+        uv = shutil.which("uv") or str(tools / "bin" / "uv")
+        get_uv = [sys.executable, "-m", "pip", "install", "-qU", "--target", str(tools), UV]
+        install = [uv, "pip", "install", "--quiet", "--python", str(self.venv / "bin" / "python")]
+        for command in [
+            *([] if os.path.exists(uv) else [get_uv]),
+            [uv, "venv", "--quiet", "--clear", "--python", self.job["python"], str(self.venv)],
+            [*install, "--constraint", "requirements.lock", ".[tpu]", *self.job["requirements"]],
+        ]:
+            if self._call(command, checkout):
+                return 1  # Installers exit with 2 too, which from training means "never retry".
+        _write(marker, self.worker.bundle.stem)
+        return 0
+
+    def _train(self) -> int:
+        # Hosts compare their settings, so the user's files need one path, whatever the home.
+        root = Path(tempfile.gettempdir()) / self.worker.bundle.stem
+        _unpack(self.worker.bundle, root)
+        folder = root / "files" / self.job["folder"].lstrip("/")
+        folder.mkdir(parents=True, exist_ok=True)
+        if self.job["shared_filesystem"]:
+            _link_the_rest(root / "files")
+        roots = [os.path.abspath(folder / each) for each in self.job["python_path"]]
+        if roots:
+            os.environ["PYTHONPATH"] = os.pathsep.join(roots)
+        os.environ.setdefault("TPU_LOG_DIR", str(self.worker.folder))
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        stale = Path(tempfile.gettempdir()) / "libtpu_lockfile"
+        with contextlib.suppress(OSError), open(stale, "r+") as lock:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stale.unlink()
+        flags = [f"--workdir={self.job['workdir']}", f"--gin_file={root / 'run.gin'}"]
+        return self._call([str(self.venv / "bin/pegasus-jax"), self.job["stage"], *flags], folder)
+
+    def _call(self, command: list[str], folder: Path) -> int:
+        if self.is_halted:
+            return 1
+        self.child = subprocess.Popen(command, cwd=folder, pass_fds=[self.lock])
+        return self.child.wait()
+
+    def _pass_on(self, number: int, frame: object) -> None:
+        self.is_halted = True
+        if self.child:
+            self.child.send_signal(number)
+
+
+def _unpack(bundle: Path, folder: Path) -> None:
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        partial = tempfile.mkdtemp(dir=folder.parent)
+        with zipfile.ZipFile(bundle) as archive:
+            archive.extractall(partial)
+        with contextlib.suppress(OSError):  # A worker that shares this folder came first.
+            os.rename(partial, folder)
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _link_the_rest(mirror: Path) -> None:
+    """Lets a shipped module find the shared data beside it."""
+    for folder, _, _ in os.walk(mirror):
+        original = Path("/", os.path.relpath(folder, mirror))
+        for name in os.listdir(original) if os.access(original, os.R_OK) else ():
+            if name != "pegasus_jax":  # The installed copy is the one to import.
+                with contextlib.suppress(FileExistsError):
+                    Path(folder, name).symlink_to(original / name)
+
+
+def _cpu_seconds(group: int) -> float:
+    ticks = 0
+    for file in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError, IndexError):
+            fields = file.read_bytes().rpartition(b")")[2].split()
+            ticks += sum(map(int, fields[11:15])) if int(fields[2]) == group else 0
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def _try_lock(file: IO[str]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text()
+
+
+def _encode(text: bytes) -> str:
+    return base64.b64encode(zlib.compress(text)).decode()
+
+
+def _read(file: Path) -> str:
+    return file.read_text() if file.exists() else ""
+
+
+def _write(file: Path, text: str) -> None:
+    file.with_suffix(".partial").write_text(text)
+    file.with_suffix(".partial").replace(file)
+
+
+def main(action: str, task: str, *rest: str) -> None:
+    if action == "run":
+        Runner(Worker(Path(rest[0]), task), int(rest[1])).run()
+        return
+    worker = Worker(Path(sys.argv[0]).resolve(), task)
+    with open(worker.home / "control.lock", "w") as control:
+        fcntl.flock(control, fcntl.LOCK_EX)
+        if action == "start":
+            worker.start()
+        elif action != "report":
+            worker.halt({"halt": signal.SIGTERM, "kill": signal.SIGKILL}[action])
+        report = worker.report(dict(each.split("=") for each in rest))
+    os.write(1, f"\n{MARK}{json.dumps(report)}\n".encode())
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,168 @@
+"""One zip file with all that a worker needs: the agent, this checkout, and the user's part."""
+
+import dataclasses
+import hashlib
+import io
+import json
+import os
+import re
+import sys
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gin
+
+from pegasus_jax import paths
+from pegasus_jax.data.settings import VOCABULARY_VARIABLE
+from pegasus_jax.errors import require
+from pegasus_jax.tpu.pod import agent
+from pegasus_jax.tpu.pod.user_code import UserCode, visible_files
+from pegasus_jax.training.config import SECTIONS, RunConfig, Stage
+
+FORMAT = 1
+CHECKOUT = Path(__file__).parents[3]
+MAX_BYTES = 100 << 20
+_TOP_FILES = ("setup.py", "pyproject.toml", "requirements.lock", "README.md", "LICENSE")
+_PACKAGES = ("pegasus_jax", "tasks", "gin")
+_PACKAGE_SUFFIXES = (".py", ".gin", ".txt", ".typed")
+
+
+@dataclasses.dataclass(frozen=True)
+class Cargo:
+    """What the user asked to have on the workers."""
+
+    stage: Stage
+    workdir: str
+    environment: dict[str, str]
+    extra_files: list[str]
+    shared_filesystem: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Bundle:
+    content: bytes
+    gin_text: str
+    files: list[str]  # The user's.
+    requirements: list[str]
+    settings: dict[str, str]  # All but this checkout's code.
+
+    @property
+    def name(self) -> str:
+        return f"pegasus-jax-{_digest(self.content)}.zip"
+
+
+def make_bundle(cargo: Cargo, config: RunConfig) -> Bundle:
+    """Call it while gin still holds the configuration, and after the modules were imported.
+
+    The user's files keep their places relative to each other and to the current folder.
+    """
+    require(
+        all((CHECKOUT / name).exists() for name in _TOP_FILES),
+        "The launcher ships the checkout that it runs from, and this pegasus-jax is an installed "
+        "copy. Run `make` in a checkout, and use the scripts in its launch/ folder.",
+    )
+    code, others = UserCode(), _other_gin_statements()
+    imported = [line.split()[1] for line in others if re.match(r"(import|from) ", line)]
+    for module in (*config.data.modules, *imported):
+        if not module.endswith(".py"):
+            code.add_module(module)
+        elif not paths.is_remote(module):
+            code.add_file(Path(module))
+    files = set(code.files)
+    for name in cargo.extra_files:
+        found = list(visible_files(Path(paths.as_path(name))))
+        require(bool(found), f"--ship {name} has no file to ship. Give a local file or folder.")
+        files.update(found)
+
+    def shipped(name: str) -> str:
+        if paths.is_remote(name) or not os.path.isfile(paths.as_path(name)):
+            return name
+        files.add(Path(paths.as_path(name)))
+        return os.path.relpath(paths.as_path(name))
+
+    values = {key: _value(config, key) for key in config.values() if key in config.bound}
+    environment = dict(cargo.environment)
+    if config.data.modules:
+        values["Data.modules"] = tuple(
+            shipped(name) if name.endswith(".py") else name for name in config.data.modules
+        )
+    if config.data.vocab:
+        values["Data.vocab"] = shipped(config.data.vocab)
+    elif vocab := os.environ.get(VOCABULARY_VARIABLE):
+        environment[VOCABULARY_VARIABLE] = shipped(vocab)
+    if folder := os.environ.get("TFDS_DATA_DIR"):
+        environment.setdefault("TFDS_DATA_DIR", folder)
+    size = sum(file.stat().st_size for file in files)
+    require(
+        size <= MAX_BYTES,
+        f"The files to ship have {size >> 20:,} MiB, and the limit is {MAX_BYTES >> 20}. Put "
+        "large files on gs://, and leave them out of --ship.",
+    )
+
+    gin_text = "".join(
+        f"{line}\n" for line in (*others, *(f"{k} = {v!r}" for k, v in values.items()))
+    )
+    requirements = code.requirements((CHECKOUT / "requirements.lock").read_text())
+    job = {
+        "format": FORMAT,
+        "stage": cargo.stage,
+        "workdir": cargo.workdir,
+        "environment": environment,
+        "shared_filesystem": cargo.shared_filesystem,
+        "folder": os.getcwd(),
+        "python_path": sorted(map(os.path.relpath, code.roots)),
+        "python": f"3.{sys.version_info.minor}",  # The lock's versions depend on it.
+        "requirements": requirements,
+    }
+    contents = {file: file.read_bytes() for file in sorted(files)}
+    members = {
+        "__main__.py": Path(agent.__file__).read_bytes(),
+        "job.json": json.dumps(job, indent=1).encode(),
+        "run.gin": gin_text.encode(),
+        **{f"files{file}": content for file, content in contents.items()},
+        **{f"checkout/{file.relative_to(CHECKOUT)}": file.read_bytes() for file in _checkout()},
+    }
+    settings = {key: repr(value) for key, value in values.items()} | {
+        "the command": cargo.stage,
+        "other gin statements": repr(others),
+        "--env": repr(environment),
+        **{os.path.relpath(file): _digest(content) for file, content in contents.items()},
+    }
+    return Bundle(_zip(members), gin_text, list(map(str, contents)), requirements, settings)
+
+
+def _value(config: RunConfig, key: str) -> Any:
+    section, name = key.split(".")
+    return getattr(getattr(config, section.lower()), name)
+
+
+def _other_gin_statements() -> list[str]:
+    """Imports, bindings of the user's own configurables, and the macros that those use."""
+    lines = gin.config_str(max_line_length=1 << 30).splitlines()
+    ours = re.compile(rf"#|$|(pegasus_jax\.)?({'|'.join(SECTIONS)})\.\w+ = ")
+    macros = {match[1]: line for line in lines if (match := re.match(r"([\w/]+) = ", line))}
+    kept = [line for line in lines if not ours.match(line) and line not in macros.values()]
+    for line in kept:  # It grows, by macros that may use others.
+        kept += [macros.pop(name) for name in re.findall(r"%([\w/]+)", line) if name in macros]
+    return kept
+
+
+def _checkout() -> Iterator[Path]:
+    """Only what the install needs, so that no run, data or secret can come along."""
+    yield from (CHECKOUT / name for name in _TOP_FILES)
+    for package in _PACKAGES:
+        yield from (f for f in visible_files(CHECKOUT / package) if f.suffix in _PACKAGE_SUFFIXES)
+
+
+def _zip(members: dict[str, bytes]) -> bytes:
+    """Without dates, so that the same files give the same bytes."""
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, content in members.items():
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
