@@ -70,13 +70,16 @@ def open_checkpoint(options: Options) -> tuple["Checkpoint", "RunConfig"]:
     return checkpoint, run.with_defaults(own | section_values("Decoding", about.decoding))
 
 
-def summarizer(checkpoint: "Checkpoint", run: "RunConfig", options: Options) -> "Summarizer":
+def summarizer(
+    checkpoint: "Checkpoint", run: "RunConfig", options: Options, n_best: int = 1
+) -> "Summarizer":
     from pegasus_jax.summarizer import Summarizer
 
     settings = dataclasses.asdict(run.decoding)
     return Summarizer(
         checkpoint,
         **{name: value for name, value in settings.items() if f"Decoding.{name}" in run.bound},
+        n_best=n_best,
         input_length=run.data.input_length,
         batch_size=options.batch_size,
         mesh=run.mesh,

@@ -1,1 +1,1 @@
-"""Greedy and beam decoding: arrays in, arrays out."""
+"""Greedy decoding, beam search and sampling: arrays in, arrays out."""

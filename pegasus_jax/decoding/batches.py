@@ -1,13 +1,14 @@
 """Decodes any number of documents, in batches of few compiled shapes."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from pegasus_jax import hosts
-from pegasus_jax.decoding.config import DecodingConfig
+from pegasus_jax.decoding.config import DecodingConfig, is_whole
 from pegasus_jax.decoding.decode import make_decoder
 from pegasus_jax.errors import require
 from pegasus_jax.model.config import ComputeConfig, ModelConfig
@@ -15,6 +16,13 @@ from pegasus_jax.model.weights import Weights
 from pegasus_jax.sharding import row_shards
 
 _SHORTEST_ROW = 128
+
+
+class Decoded(NamedTuple):
+    """One document's summaries, best first."""
+
+    tokens_NL: np.ndarray
+    scores_N: np.ndarray
 
 
 class BatchDecoder:
@@ -26,23 +34,30 @@ class BatchDecoder:
         mesh: Mesh,
         batch_size: int,
         input_length: int,
+        n_best: int = 1,
     ) -> None:
-        require(batch_size >= 1, f"--batch-size is {batch_size}. Set it to 1 or more.")
-        self._decode = make_decoder(model, compute, decoding, mesh)
+        require(is_whole(batch_size, 1), f"--batch-size is {batch_size!r}. Set it to 1 or more.")
+        self._decode = make_decoder(model, compute, decoding, mesh, n_best)
         self._mesh, self._input_length = mesh, input_length
         self.rows = -(-batch_size // row_shards(mesh)) * row_shards(mesh)
+        self._rows_in_use = row_shards(mesh)
 
     def __call__(
         self, weights: Weights, inputs: Sequence[np.ndarray]
-    ) -> Iterator[dict[int, np.ndarray]]:
+    ) -> Iterator[dict[int, Decoded]]:
         """Each batch's summaries by their index in `inputs`, which every host must give whole."""
+        # One document should not cost a whole batch. Never shrinking saves compiling for a tail.
+        while self._rows_in_use < min(len(inputs), self.rows):
+            self._rows_in_use = min(2 * self._rows_in_use, self.rows)
+        rows = self._rows_in_use
         by_length = sorted(range(len(inputs)), key=lambda index: len(inputs[index]))
-        for start in range(0, len(inputs), self.rows):
-            indices = by_length[start : start + self.rows]
+        for start in range(0, len(inputs), rows):
+            indices = by_length[start : start + rows]
             longest = max(_SHORTEST_ROW, len(inputs[indices[-1]]))
             length = min(1 << (longest - 1).bit_length(), self._input_length)
-            batch = np.zeros((self.rows, length), np.int32)
+            batch = np.zeros((rows, length), np.int32)
             for row, index in enumerate(indices):
                 batch[row, : len(inputs[index])] = inputs[index]
-            tokens, _ = self._decode(weights, hosts.spread_rows(batch, self._mesh))
-            yield dict(zip(indices, jax.device_get(tokens), strict=False))
+            results = self._decode(weights, hosts.spread_rows(batch, self._mesh))
+            tokens, scores = (np.split(array, rows) for array in jax.device_get(results))
+            yield dict(zip(indices, map(Decoded, tokens, scores), strict=False))

@@ -3,7 +3,7 @@
 A document's beams go through the decoder as the tokens of one row. They therefore share one copy
 of its cross-attention keys and values, and one cache, in which each step fills a slot per beam.
 Slots never move: each beam keeps a mask of the slots that hold its ancestors.
-Shapes: B documents, W beams, S slots, V vocabulary.
+Shapes: B documents, W beams, L length, S slots, V vocabulary.
 """
 
 from typing import NamedTuple
@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 
 from pegasus_jax.decoding.search import Step
-from pegasus_jax.model.attention import Cache, KeysValues, SegmentMask
+from pegasus_jax.model.attention import Cache, KeysValues
 from pegasus_jax.model.cross_entropy import logits
+from pegasus_jax.model.kernels.reference import SegmentMask
 from pegasus_jax.model.runtime import Runtime
 from pegasus_jax.model.transformer import Transformer, unstack
 from pegasus_jax.text.ids import PAD_ID
@@ -40,8 +41,9 @@ def cached_step(
     table = runtime.constrain(table, "vocab", None)
 
     def step(
-        history: History, position: jax.Array, tokens_BW: jax.Array, parents_BW: jax.Array
+        history: History, position: jax.Array, tokens_BWL: jax.Array, parents_BW: jax.Array
     ) -> tuple[jax.Array, History]:
+        tokens_BW = tokens_BWL[:, :, jnp.maximum(position - 1, 0)]
         own_WS = jnp.arange(slots) == position * beam_size + jnp.arange(beam_size)[:, None]
         inherited_BWS = jnp.take_along_axis(history.ancestors_BWS, parents_BW[..., None], axis=1)
         ancestors_BWS = runtime.constrain(inherited_BWS | own_WS, "rows")

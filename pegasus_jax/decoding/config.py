@@ -9,11 +9,17 @@ from typing import Any, Literal
 from pegasus_jax.errors import require, suggest
 
 LENGTH_PENALTIES = ("paper", "transformers")
+_MOST_BEAMS, _MOST_TOKENS = 256, 16_384
+_MOST_ALPHA = 8  # The penalty must fit float32.
 
 
 @dataclasses.dataclass(frozen=True)
 class DecodingConfig:
-    """Both lengths count the generated tokens: the end id, but not the start."""
+    """Both lengths count the generated tokens: the end id, but not the start.
+
+    To write the same, Transformers needs this min_length, this max_length + 1, and as
+    suppress_tokens the ids that we never write: 0 and 2 to 104.
+    """
 
     beam_size: int = 1  # 1: greedy, or sampling.
     alpha: float = 0.8
@@ -33,10 +39,15 @@ class DecodingConfig:
             require(is_good, f"Decoding.{name} is {getattr(self, name)!r}. Set it to {remedy}.")
 
         require(
-            is_whole(self.beam_size, 1),
-            f"--beam-size is {self.beam_size!r}. Set it to 1 for greedy decoding, or to more.",
+            is_whole(self.beam_size, 1, _MOST_BEAMS),
+            f"--beam-size is {self.beam_size!r}. Set it to 1 for greedy decoding, or to more, "
+            f"up to {_MOST_BEAMS}.",
         )
-        check("alpha", _is_size(self.alpha), "0 or more; the paper uses 0.6 to 0.9")
+        check(
+            "alpha",
+            _is_size(self.alpha) and self.alpha <= _MOST_ALPHA,
+            f"between 0 and {_MOST_ALPHA}; the paper uses 0.6 to 0.9",
+        )
         check(
             "length_penalty", self.length_penalty in LENGTH_PENALTIES, "'paper' or 'transformers'"
         )
@@ -50,9 +61,10 @@ class DecodingConfig:
             check(name, is_whole(getattr(self, name), 0), "a whole number, 0 or more")
         check("temperature", _is_size(self.temperature), "0 for no sampling, or to more")
         check("top_p", _is_size(self.top_p) and 0 < self.top_p <= 1, "above 0 and at most 1")
-        check("seed", is_whole(self.seed, 0) and self.seed < 2**32, "a whole number below 2**32")
+        check("seed", is_whole(self.seed, 0, 2**32 - 1), "a whole number from 0 to 2**32 - 1")
         if self.max_length is not None:
-            check("max_length", is_whole(self.max_length, 1), "a whole number, 1 or more")
+            remedy = f"a whole number from 1 to {_MOST_TOKENS:,}"
+            check("max_length", is_whole(self.max_length, 1, _MOST_TOKENS), remedy)
             require(
                 self.min_length <= self.max_length,
                 f"Decoding.min_length ({self.min_length}) is above Decoding.max_length "
@@ -62,6 +74,24 @@ class DecodingConfig:
             self.beam_size == 1 or not self.temperature,
             f"Sampling (temperature {self.temperature}) does not go with a beam of "
             f"{self.beam_size}. Give --beam-size 1 to sample, or --temperature 0 to search.",
+        )
+
+    @property
+    def length_limit(self) -> int:
+        """max_length, which by the time of decoding has its default from the target length."""
+        if self.max_length is None:
+            raise ValueError("decoding needs a DecodingConfig whose max_length is set")
+        return self.max_length
+
+    def check_n_best(self, n_best: int) -> None:
+        require(
+            is_whole(n_best, 1, _MOST_BEAMS),
+            f"--n-best is {n_best!r}. Set it to a whole number from 1 to {_MOST_BEAMS}.",
+        )
+        require(
+            n_best <= self.beam_size or self.temperature > 0,
+            f"--n-best {n_best} is more than a beam of {self.beam_size} finds. Give --beam-size "
+            f"{n_best} or more, or sample with --temperature.",
         )
 
     def override(self, given: Mapping[str, Any]) -> "DecodingConfig":
@@ -88,8 +118,9 @@ class DecodingConfig:
         return new
 
 
-def is_whole(value: Any, least: int) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+def is_whole(value: Any, least: int, most: float = math.inf) -> bool:
+    is_number = isinstance(value, Integral) and not isinstance(value, bool)
+    return is_number and least <= value <= most
 
 
 def _is_size(value: Any) -> bool:

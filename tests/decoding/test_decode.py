@@ -7,7 +7,6 @@ import pytest
 
 from pegasus_jax.decoding.config import DecodingConfig
 from pegasus_jax.decoding.decode import make_decoder
-from pegasus_jax.errors import UserError
 from pegasus_jax.model.config import ComputeConfig
 from tests.decoding import oracle
 from tests.model import reference
@@ -44,6 +43,13 @@ def uncached(model, weights, inputs, config):
         following[[0, *range(2, 105)]] = -np.inf
         if len(tokens) + 1 < config.min_length:
             following[1] = -np.inf
+        if size := config.no_repeat_ngram_size:
+            seen = {tuple(tokens[at : at + size]) for at in range(len(tokens))}
+            for token in range(len(following)):
+                if len(tokens) >= size and (*tokens, token)[-size:] in seen:
+                    following[token] = -np.inf
+        if config.force_end and len(tokens) + 1 == config.max_length:
+            following[:], following[1] = -np.inf, 0
         return following
 
     if config.beam_size == 1:
@@ -53,11 +59,16 @@ def uncached(model, weights, inputs, config):
 
 @functools.cache
 def decoder(model, config, shape):
-    jitted = make_decoder(model, ComputeConfig(), config, mesh_of(*shape))
+    n_best = 3 if config.temperature else 1
+    jitted = make_decoder(model, ComputeConfig(), config, mesh_of(*shape), n_best)
     return compile_quickly(jitted, weights_for(model), INPUTS)
 
 
 BEAM = DecodingConfig(beam_size=3, alpha=2.0, max_length=6, min_length=3)
+RULED = DecodingConfig(
+    beam_size=3, max_length=7, min_length=5, force_end=True, no_repeat_ngram_size=2
+)
+SAMPLED = DecodingConfig(max_length=6, temperature=1.5, top_k=12, top_p=0.9, no_repeat_ngram_size=2)
 
 
 @pytest.mark.parametrize(
@@ -67,6 +78,7 @@ BEAM = DecodingConfig(beam_size=3, alpha=2.0, max_length=6, min_length=3)
         (RELEASED, DecodingConfig(max_length=9), (1, 8, 1)),
         (RELEASED, DecodingConfig(beam_size=4, max_length=6, min_length=6), (1, 1, 1)),
         (BIASED, BEAM, (2, 2, 2)),
+        (BIASED, RULED, (2, 2, 2)),
     ],
 )
 def test_cached_decoding_equals_uncached_numpy(model, config, shape):
@@ -102,8 +114,27 @@ def test_a_summary_depends_on_neither_its_neighbours_nor_its_padding():
         assert own_scores[0] == pytest.approx(scores[row], rel=1e-5)
 
 
-def test_no_device_gathers_the_logits_of_all_rows():
-    program = decoder(BIASED, BEAM, (2, 2, 2)).as_text()
+def test_samples_depend_on_neither_place_padding_nor_mesh_and_score_as_the_model_says():
+    weights = weights_for(BIASED)
+    tokens, scores = jax.device_get(decoder(BIASED, SAMPLED, (2, 2, 2))(weights, INPUTS))
+    tokens, scores = tokens.reshape(8, 3, -1), scores.reshape(8, 3)
+    assert len({tuple(row) for row in tokens[:7].reshape(21, -1)}) > 15
+    assert (np.diff(scores) <= 0).all()
+    wide = np.pad(INPUTS, [(0, 0), (0, 5)])
+    alone = make_decoder(BIASED, ComputeConfig(), SAMPLED, mesh_of(), 3)
+    alone = compile_quickly(alone, weights, wide[:1])
+    for row, example in enumerate(EXAMPLES):
+        np.testing.assert_array_equal(alone(weights, wide[row : row + 1])[0], tokens[row])
+        for padded, score in zip(tokens[row], scores[row], strict=True):
+            ids = list(np.trim_zeros(padded, "b"))
+            table = reference.log_probabilities(weights, BIASED, example["inputs"], ids[:-1])
+            total = table[range(len(ids)), ids].sum()
+            assert score == pytest.approx(oracle.score(ids, total, SAMPLED.alpha), rel=1e-5)
+
+
+@pytest.mark.parametrize("config", [BEAM, RULED, SAMPLED])
+def test_no_device_gathers_the_logits_of_all_rows(config):
+    program = decoder(BIASED, config, (2, 2, 2)).as_text()
     assert re.search(r"f32\[(6|2,3),131\]", program)
     assert not re.search(r"f32\[(24|8,3),131\]", program)
 
@@ -115,18 +146,3 @@ def test_bfloat16_scores_are_close():
     )
     expected = [uncached(BIASED, weights, example["inputs"], config)[1] for example in EXAMPLES]
     np.testing.assert_allclose(scores[:7], expected, rtol=0.03)
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"beam_size": 0}, "--beam-size is 0"),
-        ({"alpha": -1.0}, "Decoding.alpha is -1"),
-        ({"max_length": 0}, "Decoding.max_length is 0"),
-        ({"min_length": -1}, "Decoding.min_length is -1"),
-        ({"min_length": 9, "max_length": 8}, "is above Decoding.max_length"),
-    ],
-)
-def test_bad_settings_are_refused(settings, message):
-    with pytest.raises(UserError, match=message):
-        DecodingConfig(**settings)

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pegasus_jax.decoding.search import beam_search, greedy_search
+from pegasus_jax.decoding.config import DecodingConfig
+from pegasus_jax.decoding.search import beam_search, follow_paths
 from tests.decoding import oracle
 from tests.model.reference import log_softmax
 from tests.model.support import run
@@ -21,8 +22,9 @@ TABLE = log_softmax(
 )
 
 
-def toy_step(prefixes, _position, tokens, parents):
-    prefixes = jnp.take_along_axis(prefixes, parents, axis=1) * VOCAB + tokens
+def toy_step(prefixes, position, tokens, parents):
+    last = tokens[:, :, jnp.maximum(position - 1, 0)]
+    prefixes = jnp.take_along_axis(prefixes, parents, axis=1) * VOCAB + last
     return jnp.asarray(TABLE)[jnp.arange(ROWS)[:, None], prefixes], prefixes
 
 
@@ -34,15 +36,14 @@ def expected(search, *settings):
     return [search(functools.partial(predict, row), LENGTH, *settings) for row in range(ROWS)]
 
 
-def search_with(step, state, wanted, max_length, alpha, size):
-    if size == 1:
-        return greedy_search(step, state, wanted, max_length, alpha)
-    return beam_search(step, state, wanted, max_length, alpha, size)
+def search_with(step, state, wanted, max_length, alpha, size, count=1):
+    config = DecodingConfig(beam_size=size, alpha=alpha, max_length=max_length)
+    return (follow_paths if size == 1 else beam_search)(step, state, wanted, config, count)
 
 
-def search_toy(alpha, size):
+def search_toy(alpha, size, count=1):
     prefixes = np.zeros((ROWS, size), np.int32)
-    return run(lambda: search_with(toy_step, prefixes, WANTED, LENGTH, alpha, size))
+    return run(lambda: search_with(toy_step, prefixes, WANTED, LENGTH, alpha, size, count))
 
 
 @pytest.mark.parametrize("alpha", [0.0, 0.8, 3.0])
@@ -58,6 +59,25 @@ def test_a_narrow_beam_equals_plain_beam_search():
     oracle.assert_matches(search_toy(2.0, size=2), best)
 
 
+@pytest.mark.parametrize(("alpha", "size", "count"), [(0.8, 54, 7), (2.0, 3, 3)])
+def test_the_n_best_are_those_of_a_search_that_never_stops_early(alpha, size, count):
+    rankings = expected(oracle.ranked, alpha, None if size == 54 else size)
+    best = [each for ranking in rankings for each in ranking[:count]]
+    oracle.assert_matches(search_toy(alpha, size, count), best)
+
+
+def test_search_goes_on_for_the_nth_best_and_marks_places_that_nothing_fills():
+    def step(state, position, tokens, _parents):
+        chances = jnp.where(position == 0, jnp.array([0, 0.9, 0.1]), jnp.array([0, 1.0, 0]))
+        return jnp.broadcast_to(jnp.log(chances), (*tokens.shape[:2], 3)), state
+
+    tokens, scores = search_with(step, None, jnp.array([True]), 5, 0.0, 3, count=3)
+    oracle.assert_matches(
+        (tokens[:, :2], scores[:, :2]), [([1], np.log(0.9)), ([2, 1], np.log(0.1))]
+    )
+    assert scores[0, 2] == -np.inf
+
+
 def test_greedy_takes_the_likeliest_token_each_time():
     oracle.assert_matches(search_toy(0.8, size=1), expected(oracle.greedy, 0.8))
 
@@ -68,7 +88,7 @@ def test_search_stops_once_nothing_can_improve(size):
     def step(state, position, tokens, _parents):
         jax.debug.callback(lambda position: positions.append(int(position)), position)
         chances = jnp.array([[0, 0.999, 0.0005, 0.0005], [0, 0, 0.5, 0.5]])
-        return jnp.broadcast_to(jnp.log(chances)[:, None], (*tokens.shape, 4)), state
+        return jnp.broadcast_to(jnp.log(chances)[:, None], (*tokens.shape[:2], 4)), state
 
     positions = []
     results = search_with(step, None, jnp.array([True, False]), 20, 0.8, size)
@@ -80,7 +100,7 @@ def test_search_stops_once_nothing_can_improve(size):
 def test_search_goes_on_while_the_length_penalty_could_reward_a_longer_summary():
     def step(state, position, tokens, _parents):
         chances = jnp.where(position == 0, jnp.array([0, 0.6, 0.4]), jnp.array([0, 0, 1.0]))
-        return jnp.broadcast_to(jnp.log(chances), (*tokens.shape, 3)), state
+        return jnp.broadcast_to(jnp.log(chances), (*tokens.shape[:2], 3)), state
 
-    results = beam_search(step, None, jnp.array([True]), 7, 1.0, 2)
+    results = search_with(step, None, jnp.array([True]), 7, 1.0, 2)
     oracle.assert_matches(results, [([2] * 7, np.log(0.4) / 2)])

@@ -1,0 +1,42 @@
+"""Cuts a stream into groups, which are worth sorting by length but keep no reader waiting."""
+
+import enum
+import math
+import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_MOST_BATCHES = 16
+
+
+class Pause(enum.Enum):
+    """What a source gives in place of an item, to say that the next may be long in coming."""
+
+    PAUSE = enum.auto()
+
+
+def in_groups(
+    items: Iterable[T | Pause], batch_size: int, patience: float = math.inf
+) -> Iterator[list[T]]:
+    """Groups that double from one batch to 16.
+
+    One ends early, and may be empty, at a pause, at an error, which follows it, or with the first
+    item that comes over `patience` seconds after it was asked for.
+    """
+    group: list[T] = []
+    batches, started = 1, time.monotonic()
+    try:
+        for item in items:
+            if not isinstance(item, Pause):
+                group.append(item)
+            is_full = len(group) == batches * batch_size
+            if is_full or isinstance(item, Pause) or time.monotonic() - started > patience:
+                yield group
+                group, started = [], time.monotonic()
+                batches = min(batches * (1 + is_full), _MOST_BATCHES)
+    except Exception:
+        yield group
+        raise
+    yield group
