@@ -132,7 +132,7 @@ class Results:
                 break
             done.append(row.prediction)
         log.info(
-            "%s holds %d of the %d predictions already, and they are kept.",
+            "%s holds %d of the %d predictions already. They are kept, and all are scored anew.",
             *(self._folder, len(done), len(indices)),
         )
         return done

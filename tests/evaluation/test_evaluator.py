@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import signal
+import types
 
 import pytest
 
@@ -93,6 +94,21 @@ def test_an_interrupted_evaluation_ends_with_the_same_files(run, tmp_path, damag
     run(third := Echo())
     assert second.seen + third.seen == left
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
+def test_cloud_storage_is_written_seldom_but_at_an_interruption(run, tmp_path, monkeypatch):
+    as_remote = {**vars(paths), "is_remote": lambda path: True, "append_bytes": None}
+    monkeypatch.setattr(results, "paths", types.SimpleNamespace(**as_remote))
+    monkeypatch.setattr(results, "_SECONDS_BETWEEN_UPLOADS", 1e9)
+    folder, saved = paths.as_path(tmp_path / "out"), []
+
+    def watch(seen):
+        saved.append(len(results.read_predictions(folder)))
+        interrupt_at(9)(seen)
+
+    with pytest.raises(KeyboardInterrupt):
+        run(Echo(watch))
+    assert (saved, len(results.read_predictions(folder))) == ([0, 3, 3, 3], 9)
 
 
 def test_an_unfinished_evaluation_is_scored_with_a_warning(run, tmp_path, caplog):
