@@ -130,8 +130,9 @@ class HubFolder(Folder):
         except hub.errors.HFValidationError:
             return None
         except Exception as error:
-            is_uncached = isinstance(error, hub.errors.LocalEntryNotFoundError)
-            if isinstance(error, hub.errors.EntryNotFoundError) and is_uncached == self._is_offline:
+            # The client raises this when it could not ask, which is no proof that there is none.
+            is_unasked = isinstance(error, hub.errors.LocalEntryNotFoundError)
+            if self._is_offline if is_unasked else isinstance(error, hub.errors.EntryNotFoundError):
                 return None
             raise RunError(
                 f"Downloading {name} of {self.path} failed: {_first_line(error)}\n"
