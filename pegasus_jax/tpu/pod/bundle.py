@@ -140,7 +140,7 @@ def _value(config: RunConfig, key: str) -> Any:
 
 def _other_gin_statements() -> list[str]:
     """Imports, bindings of the user's own configurables, and the macros that those use."""
-    lines = gin.config_str(max_line_length=1 << 30).splitlines()
+    lines = gin.config_str(max_line_length=1 << 20).splitlines()
     ours = re.compile(rf"#|$|(pegasus_jax\.)?({'|'.join(SECTIONS)})\.\w+ = ")
     macros = {match[1]: line for line in lines if (match := re.match(r"([\w/]+) = ", line))}
     kept = [line for line in lines if not ours.match(line) and line not in macros.values()]
