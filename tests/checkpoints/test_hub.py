@@ -11,7 +11,7 @@ import pytest
 
 from pegasus_jax.checkpoints.arrays import digest
 from pegasus_jax.checkpoints.checkpoint import Checkpoint
-from pegasus_jax.errors import UserError
+from pegasus_jax.errors import RunError, UserError
 from tests.checkpoints.foreign import copy_without, save_peer, update_json, weights_at
 from tests.jobs import metrics, run_job
 
@@ -25,8 +25,8 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests.append((self.command, file.name))
         is_found = repository == NAME and file.is_file()
         content = file.read_bytes() if is_found else b""
-        self.send_response(200 if is_found else 404)
-        if not is_found:
+        self.send_response(200 if is_found else self.server.bare_status or 404)
+        if not is_found and not self.server.bare_status:
             self.send_header("X-Error-Code", f"{'Entry' if repository == NAME else 'Repo'}NotFound")
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", f'"{hashlib.sha256(content).hexdigest()}"')
@@ -64,6 +64,7 @@ def point_at(monkeypatch, tmp_path):
 def hub(point_at, saved, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.requests = copy_without(saved, tmp_path / "served"), []
+        server.bare_status = None  # For a missing file, in place of the hub's own answer.
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         point_at(server.server_port)
         yield server
@@ -97,6 +98,14 @@ def test_shards_are_downloaded(hub, peer, vocabulary, saved):
     shutil.rmtree(hub.folder)
     save_peer(peer, vocabulary, hub.folder, max_shard_size="20KB")
     assert digest(weights_at(NAME)) == digest(weights_at(saved))
+
+
+def test_only_a_404_means_that_a_file_is_missing(hub, saved):
+    hub.bare_status = 404  # As mirrors answer.
+    assert digest(weights_at(NAME)) == digest(weights_at(saved))
+    hub.bare_status = 403
+    with pytest.raises(RunError, match=r"Downloading tokenizer_config\.json"):
+        Checkpoint.find(NAME)
 
 
 def test_another_model_is_refused_from_its_config_alone(hub):

@@ -104,9 +104,8 @@ class HubFolder(Folder):
         except hub.errors.EntryNotFoundError:
             pass
         except Exception as error:  # The HTTP client raises kinds of its own.
-            status = getattr(getattr(error, "response", None), "status_code", None)
             self._is_offline, cause = True, f"the hub cannot be reached ({_first_line(error)})"
-            if status in (401, 403, 404) or isinstance(error, hub.errors.HFValidationError):
+            if _status_of(error) in (401, 403, 404) or isinstance(error, ValueError):
                 cause = "the hub has no such model, or none open to you (`hf auth login`)"
         config = self._fetch(CONFIG_FILE)
         if not config:
@@ -130,9 +129,9 @@ class HubFolder(Folder):
         except hub.errors.HFValidationError:
             return None
         except Exception as error:
-            # The client raises this when it could not ask, which is no proof that there is none.
-            is_unasked = isinstance(error, hub.errors.LocalEntryNotFoundError)
-            if self._is_offline if is_unasked else isinstance(error, hub.errors.EntryNotFoundError):
+            # Online, only a 404 proves that there is no such file. A mirror's has no error code.
+            is_uncached = self._is_offline and isinstance(error, hub.errors.EntryNotFoundError)
+            if is_uncached or _status_of(error) == 404:
                 return None
             raise RunError(
                 f"Downloading {name} of {self.path} failed: {_first_line(error)}\n"
@@ -152,6 +151,11 @@ def is_hub_name(name: paths.PathLike) -> bool:
 def copy_file(source: Path | paths.Path, target: Path | paths.Path) -> None:
     with source.open("rb") as reader, target.open("wb") as writer:
         shutil.copyfileobj(reader, writer, _CHUNK_BYTES)
+
+
+def _status_of(error: BaseException) -> int | None:
+    response = getattr(error, "response", getattr(error.__cause__, "response", None))
+    return getattr(response, "status_code", None)
 
 
 def _first_line(error: Exception) -> str:

@@ -68,7 +68,7 @@ def read_generation(settings: Mapping[str, Any], file: str) -> DecodingConfig:
             min_length=least if most is None else min(least, most),
             force_end="forced_eos_token_id" in given,
             no_repeat_ngram_size=given.get("no_repeat_ngram_size", 0),
-            **{key: given.get(key, default) for key, default in sampling.items()},  # type: ignore[arg-type]
+            **{key: given.get(key, default) for key, default in sampling.items()},
         )
     except UserError as error:
         raise UserError(f"Its {file} has a setting that cannot be followed. {error}") from error

@@ -39,7 +39,8 @@ def write_tensors(
     weights: Mapping[str, Any], model: ModelConfig, positions: int
 ) -> dict[str, np.ndarray]:
     """What Transformers would save for this model. Most are views of the weights."""
-    present, tensors = _layout(model), {}
+    present = _layout(model)
+    tensors: dict[str, np.ndarray] = {}
     for name, place in _layout(_with_biases(model)).items():
         if name in present:
             weight = functools.reduce(operator.getitem, name.split("/"), weights)
