@@ -9,7 +9,7 @@ from typing import Any
 
 from pegasus_jax import paths
 from pegasus_jax.checkpoints.checkpoint import whole_steps
-from pegasus_jax.errors import UserError, require
+from pegasus_jax.errors import RunError, UserError, require
 from pegasus_jax.tpu.pod.job import Job, Policy, Request, State
 from pegasus_jax.training.lease import Lease
 
@@ -22,6 +22,12 @@ class Supervised(UserError):
 
 
 class _SupervisorLease(Lease):
+    def check(self, *, now: bool = False) -> None:
+        try:
+            super().check(now=now)
+        except RunError as error:
+            raise self._refusal(self.read() or {}) from error
+
     def _refusal(self, other: dict[str, Any]) -> UserError:
         return Supervised(f"The job is supervised by {whereabouts(other)}.")
 
@@ -69,13 +75,14 @@ class Records:
         return job, state
 
     def write(self, job: Job, state: State) -> None:
-        self._lease.check(now=True)
+        self.check_held()
         state.updated = time.time()
         stored = {"job": dataclasses.asdict(job), "state": dataclasses.asdict(state)}
         content = json.dumps({"format": FORMAT, **stored}, indent=1).encode()
         paths.write_bytes(self._folder / "state.json", content)
 
     def register(self, job: Job, state: State, bundle: bytes) -> None:
+        paths.make_folder(self._folder / "log")
         paths.write_bytes(self._folder / job.bundle, bundle)
         if self.stop_is_requested():
             self._stop.unlink()
@@ -96,6 +103,9 @@ class Records:
         finally:
             self._lease.release()
 
+    def check_held(self) -> None:
+        self._lease.check(now=True)
+
     def supervisor(self) -> dict[str, Any] | None:
         return self._lease.read()
 
@@ -104,7 +114,8 @@ class Records:
         return Lease(self.workdir).read()
 
     def latest_checkpoint(self) -> int | None:
-        return max(whole_steps(self.workdir / "checkpoints"), default=None)
+        with paths._plain_errors(self.workdir):
+            return max(whole_steps(self.workdir / "checkpoints"), default=None)
 
     def request_stop(self) -> None:
         paths.write_bytes(self._stop, b"")
@@ -113,16 +124,14 @@ class Records:
         return paths.exists(self._stop)
 
     def append_log(self, text: str) -> None:
-        self._lease.check(now=True)
-        parts = self._log_parts()
-        if not parts or parts[-1].stat().length > _PART_BYTES:
-            paths.make_folder(self._folder / "log")
-            parts.append(self._folder / "log" / f"{len(parts):06}.txt")
-        paths.append_bytes(parts[-1], text.encode(errors="backslashreplace"))
+        self.check_held()
+        number, size = self.log_end()
+        part = self._folder / "log" / f"{number + (size > _PART_BYTES):06}.txt"
+        paths.append_bytes(part, text.encode(errors="backslashreplace"))
 
     def log_end(self) -> tuple[int, int]:
         parts = self._log_parts()
-        return (len(parts) - 1, parts[-1].stat().length) if parts else (0, 0)
+        return (len(parts) - 1, len(paths.read_bytes(parts[-1]))) if parts else (0, 0)
 
     def log_from(self, position: tuple[int, int]) -> tuple[str, tuple[int, int]]:
         """The whole lines after a position (a part and an offset), and the position after them."""

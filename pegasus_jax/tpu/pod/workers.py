@@ -84,6 +84,6 @@ def merged_lines(reports: list[Report]) -> list[str]:
     lines = []
     for text, (first, *others) in hosts.items():
         # A TPU VM's name ends in w-NUMBER, as --worker counts.
-        who = first[max(0, first.rfind("w-")) :] + (f" +{len(others)}" if others else "")
+        who = first[first.rfind("-w-") + 1 :] + (f" +{len(others)}" if others else "")
         lines += [f"[{who}] {line}" for line in text.splitlines()]
     return lines

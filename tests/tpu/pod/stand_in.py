@@ -155,7 +155,8 @@ def change(folder, **facts):
 def uv(arguments):
     """Installs by pointing at the shipped code, and at this machine's libraries."""
     if arguments[0] == "venv":
-        (Path(arguments[-1]) / "bin").mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(arguments[-1], ignore_errors=True)
+        (Path(arguments[-1]) / "bin").mkdir(parents=True)
         return 0
     note("installs", arguments)
     if os.environ.get("JAX_PROCESS_ID", "1") == "1" and (fault := next_of("install")):

@@ -124,7 +124,7 @@ class TestRealGcloud:
     def test_several_reserved_slices(self, api):
         request = Request("pods", ZONE, "mine", "v5p-16", 2, "reserved")
         Gcloud(request, "token").create()
-        assert "guaranteed" in api.stored["pods"]
+        assert api.stored["pods"]["reservationName"].endswith("/reservations/-")
         found = Gcloud(request, "another token").find()
         assert found == Found("ACTIVE", ["pods-0", "pods-1"], "v5p-16", is_ours=False)
 

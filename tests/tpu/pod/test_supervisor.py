@@ -4,10 +4,12 @@ import json
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from pegasus_jax.tpu.pod import supervisor
+from pegasus_jax.tpu.pod import attempts
+from pegasus_jax.tpu.pod.records import Records
 from pegasus_jax.tpu.pod.workers import Workers
 from tests.tpu.pod import stand_in
 from tests.tpu.pod.cloud import LAUNCH, wait_until
@@ -125,12 +127,14 @@ def test_a_lost_connection_starts_nothing_twice(cloud, launch, pod):
 def test_a_stalled_job_is_killed_and_restarted(cloud, launch, monkeypatch):
     cloud.plan("deaf step wait", "step")
     # Only a job that has shown its step is short of time, however slow this machine is.
-    watch = supervisor.StallWatch.stalled_for
-    hurried = lambda self, reports, now: watch(  # noqa: E731
-        self, reports, now + 1e6 * (self._has_stepped and cloud.starts() == [1, 1])
-    )
-    monkeypatch.setattr(supervisor.StallWatch, "stalled_for", hurried)
-    monkeypatch.setattr(supervisor, "_SECONDS_TO_SAVE", 0.5)
+    stalled_for = attempts.StallWatch.stalled_for
+
+    def hurried(watch, reports, now):
+        is_stuck = watch._has_stepped and cloud.starts() == [1, 1]
+        return stalled_for(watch, reports, now + 1e6 * is_stuck)
+
+    monkeypatch.setattr(attempts.StallWatch, "stalled_for", hurried)
+    monkeypatch.setattr(attempts, "_SECONDS_TO_SAVE", 0.5)
     assert "The job has stalled" in launch().err
     assert cloud.starts() == [2, 2]
 
@@ -138,7 +142,7 @@ def test_a_stalled_job_is_killed_and_restarted(cloud, launch, monkeypatch):
 def test_a_slice_with_a_dead_worker_is_replaced(cloud, launch, monkeypatch):
     cloud.plan("wait|unreachable wait", "step")
     patience = property(lambda self: 0 if any(cloud.slice.glob("*/*/unreachable")) else 600)
-    monkeypatch.setattr(supervisor.Supervisor, "_patience", patience)
+    monkeypatch.setattr(attempts.Attempts, "patience", patience)
     assert "1 of 2 worker(s) answer" in launch().err
     assert (cloud.starts(), len(cloud.calls("create"))) == ([2, 2], 2)
 
@@ -161,7 +165,7 @@ def test_running_again_attaches_and_changes_need_a_stop(cloud, launch, pod, when
 
 def test_stopping_takes_a_waiting_request_out_of_the_queue(cloud, launch, workdir, monkeypatch):
     cloud.faults("create", {"states": ["WAITING_FOR_RESOURCES"]})
-    monkeypatch.setattr(supervisor.Records, "stop_is_requested", lambda _: cloud.slice.exists())
+    monkeypatch.setattr(Records, "stop_is_requested", lambda _: cloud.slice.exists())
     assert "costs nothing" in launch(status=75).err
     assert len(cloud.calls("delete")) == 1
 
@@ -197,17 +201,41 @@ def test_two_jobs_never_share_a_slice(cloud, launch, pod, command, tmp_path, whe
     assert cloud.starts() == [2, 2]
 
 
-def test_several_slices(cloud, launch):
+def test_a_supervisor_that_was_replaced_stands_by(
+    cloud, launch, workdir, when_training, monkeypatch
+):
+    cloud.plan("step wait")
+    lease = workdir / "pod" / "lease.json"
+    other = {"token": "theirs", "pid": 7, "host": "elsewhere"}
+    when_training(lambda: lease.write_text(json.dumps(other)))
+    monkeypatch.setattr(Records, "log_from", lambda *_: interrupt())
+    result = launch(status=130)
+    assert "supervised by process 7 on elsewhere. Following its log." in result.err
+    assert "nothing supervises it" not in result.err
+    assert json.loads(lease.read_text()) == other
+
+
+def test_several_slices_get_the_same_words_and_paths(cloud, launch, workdir, monkeypatch):
     cloud.plan("step")
-    launch("--tpu", "v4-8", "--slices", 2)
-    assert cloud.starts() == [1, 1]
+    Path("my lib").mkdir()
+    Path("my lib/pod_by_name.py").write_text("# Mine.")
+    monkeypatch.syspath_prepend("my lib")
+    note = """it's "$(a)" = `b`; \\ é"""
+    launch("--tpu", "v4-8", "--slices", 2, "--module", "pod_by_name", "--env", f"NOTE={note}")
+    (first,), (second,) = cloud.noted("starts-0"), cloud.noted("starts-1")
+    assert first["environment"]["HOME"] != second["environment"]["HOME"]
+    assert (first["arguments"], first["folder"]) == (second["arguments"], second["folder"])
+    assert first["arguments"][:2] == ["pretrain", f"--workdir={workdir}"]
+    assert first["environment"]["NOTE"] == note
+    shipped = Path(first["environment"]["PYTHONPATH"], "pod_by_name.py").resolve()
+    assert (shipped.is_relative_to(cloud.slice), shipped.read_text()) == (True, "# Mine.")
     assert {call[4] for call in cloud.calls("ssh")} == {"pegasus@pod-0", "pegasus@pod-1"}
     assert "Hardware.slices = 2" in cloud.noted("starts-0")[0]["gin"]
 
 
 def test_a_detached_supervisor_is_named_replaced_and_stopped(cloud, launch, pod, workdir):
     cloud.plan("step wait")
-    holder = lambda: json.loads((workdir / "pod" / "lease.json").read_text())  # noqa: E731
+    holder = Records(workdir).supervisor
     result = launch("--detach", "--poll-seconds", 0.3)
     first = holder()
     try:
