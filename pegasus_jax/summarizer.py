@@ -117,18 +117,26 @@ class Summarizer:
         limit = self._input_length
         groups = in_groups(self._encode(documents), self._decoder.rows, _PATIENCE_SECONDS)
         total = truncated = unfinished = 0
-        for group in _from_first_host(groups, limit):
-            inputs = [cut_and_end(ids, limit) if len(ids) else ids for ids in group]
-            for ids, decoded in zip(group, self._decode(inputs), strict=True):
-                n_best = self._candidates(decoded) if len(ids) else (Candidate("", 0.0, False),)
-                result = Result(**vars(n_best[0]), truncated=len(ids) == limit, n_best=n_best)
-                total += 1
-                truncated += result.truncated
-                unfinished += result.unfinished
-                yield result
+        try:
+            for group in _from_first_host(groups, limit):
+                inputs = [cut_and_end(ids, limit) if len(ids) else ids for ids in group]
+                for ids, decoded in zip(group, self._decode(inputs), strict=True):
+                    n_best = self._candidates(decoded) if len(ids) else (Candidate("", 0.0, False),)
+                    result = Result(**vars(n_best[0]), truncated=len(ids) == limit, n_best=n_best)
+                    total += 1
+                    truncated += result.truncated
+                    unfinished += result.unfinished
+                    yield result
+        finally:  # A caller such as zip never asks past the last result.
+            self._report(total, truncated, unfinished)
+
+    def _report(self, total: int, truncated: int, unfinished: int) -> None:
         if truncated and hosts.is_first():
             log.warning(
-                "%d of %d documents were cut to their first %d tokens.", truncated, total, limit
+                "%d of %d documents were cut to their first %d tokens.",
+                truncated,
+                total,
+                self._input_length,
             )
         if unfinished:
             log.info(

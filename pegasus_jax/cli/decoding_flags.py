@@ -33,7 +33,8 @@ def _add_settings(parser: Parser) -> None:
 
     add("beam_size", "1 is greedy", type=int)
     add("alpha", "the length penalty's exponent", type=float, metavar="A")
-    add("length_penalty", "whose beam search: paper or transformers")
+    text = "paper or transformers: whose penalty and beam search; the number is --alpha"
+    add("length_penalty", text)
     text = "Transformers' stop rule: false, true or never"
     add("early_stopping", text, type=_stop_rule, metavar="RULE")
     add("min_length", "tokens in a summary", type=int)

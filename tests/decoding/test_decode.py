@@ -114,6 +114,7 @@ def test_a_summary_depends_on_neither_its_neighbours_nor_its_padding():
         assert own_scores[0] == pytest.approx(scores[row], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_samples_depend_on_neither_place_padding_nor_mesh_and_score_as_the_model_says():
     weights = weights_for(BIASED)
     tokens, scores = jax.device_get(decoder(BIASED, SAMPLED, (2, 2, 2))(weights, INPUTS))
@@ -132,7 +133,7 @@ def test_samples_depend_on_neither_place_padding_nor_mesh_and_score_as_the_model
             assert score == pytest.approx(oracle.score(ids, total, SAMPLED.alpha), rel=1e-5)
 
 
-@pytest.mark.parametrize("config", [BEAM, RULED, SAMPLED])
+@pytest.mark.parametrize("config", [BEAM, RULED, pytest.param(SAMPLED, marks=pytest.mark.slow)])
 def test_no_device_gathers_the_logits_of_all_rows(config):
     program = decoder(BIASED, config, (2, 2, 2)).as_text()
     assert re.search(r"f32\[(6|2,3),131\]", program)
