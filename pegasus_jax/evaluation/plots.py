@@ -63,7 +63,7 @@ def _comparison(systems: Mapping[str, Mapping[str, Any]]) -> Axes:
 
 def _spread(f1: Mapping[str, Sequence[float]]) -> Axes:
     axes = _axes("ROUGE-1 F1", "Examples")
-    axes.hist(100 * np.array(f1["rouge1"]), 20, (0, 100), color=_OURS, rwidth=0.92)
+    axes.hist(100 * np.array(f1["rouge1"]), bins=20, range=(0, 100), color=_OURS, rwidth=0.92)
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     return axes
 
