@@ -84,7 +84,7 @@ class Checks:
         """Lists all the files, and finds the format and the fields at the start of the first."""
         for pattern in patterns:
             self._check_visible("The data", pattern)
-        if files := paths.expand(filter(self._can_read, patterns)):
+        if files := paths.expand(each for each in patterns if self._can_read(each)):
             with open_source(files[0], str(files[0])) as source:
                 detect(source, fields_for(len(files)))
 

@@ -114,7 +114,7 @@ class Gcloud:
             kind = node.get("acceleratorType", "")
             return Found(node.get("state", "UNKNOWN"), [self.request.name], kind, is_ours=False)
         specs, state = queued.get("tpu", {}).get("nodeSpec", [{}]), queued.get("state", {})
-        nodes = []
+        nodes: list[str] = []
         for spec in specs:
             several = spec.get("multisliceParams", {})
             prefix = several.get("nodeIdPrefix", self.request.name)

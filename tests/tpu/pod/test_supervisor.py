@@ -147,6 +147,24 @@ def test_a_slice_with_a_dead_worker_is_replaced(cloud, launch, monkeypatch):
     assert (cloud.starts(), len(cloud.calls("create"))) == ([2, 2], 2)
 
 
+def test_a_job_that_trains_on_is_left_alone_while_ssh_is_down(cloud, launch, monkeypatch):
+    cloud.plan("wait|unreachable wait")
+    beats = []
+
+    def heartbeat(records):
+        beats.append(None)
+        if len(beats) == 3:
+            next(cloud.slice.glob("*/*/unreachable")).unlink()
+            cloud.go()
+        return len(beats)
+
+    patience = property(lambda self: 0 if any(cloud.slice.glob("*/*/unreachable")) else 600)
+    monkeypatch.setattr(attempts.Attempts, "patience", patience)
+    monkeypatch.setattr(Records, "training_heartbeat", heartbeat)
+    launch()
+    assert (len(beats), cloud.starts(), cloud.calls("delete")) == (3, [1, 1], [])
+
+
 def test_running_again_attaches_and_changes_need_a_stop(cloud, launch, pod, when_training):
     cloud.plan("step wait", "step")
     when_training(interrupt)
