@@ -29,9 +29,7 @@ def _train(
 ) -> None:
     files = [files] if isinstance(files, str) else files
     bindings = [bindings] if isinstance(bindings, str) else bindings
-    run = config.load(files, bindings)
-    if stage == "finetune":
-        run = run.with_defaults({"Step.label_smoothing": 0.1, "Data.target_length": 128})
+    run = config.load(files, bindings).for_stage(stage)
 
     from pegasus_jax.training.start import train  # TensorFlow loads only for a sound config.
 

@@ -46,12 +46,12 @@ def preset(kind: str, name: str) -> str:
     return str(GIN_FOLDER / f"{kind}s" / f"{name}.gin")
 
 
-def hardware_presets(tpu: str, slices: int) -> list[str]:
-    """The built-in gin files for a --tpu: its generation's, then its own if it has one."""
-    chosen = Slice.parse(tpu)
-    names = [chosen.generation.name, chosen.name, f"{chosen.name}x{slices}"]
-    files = (GIN_FOLDER / "hardware" / f"{name}.gin" for name in names)
-    return [str(file) for file in files if file.exists()]
+def with_hardware_presets(files: Sequence[str], tpu: str, slices: int) -> list[str]:
+    """A user's files may tune a slice's preset, but an old run's XLA flags must not outlive it."""
+    chosen, folder = Slice.parse(tpu), GIN_FOLDER / "hardware"
+    own = (folder / f"{name}.gin" for name in (chosen.name, f"{chosen.name}x{slices}"))
+    generation = folder / f"{chosen.generation.name}.gin"
+    return [*(str(file) for file in own if file.exists()), *files, str(generation)]
 
 
 def load(files: Sequence[paths.PathLike] = (), bindings: Sequence[str] = ()) -> RunConfig:

@@ -18,6 +18,8 @@ class Generation:
     device_kinds: tuple[str, ...]  # As JAX reports them.
     cores_counted: int  # For each chip, in the number that ends a slice's name.
     peak_flops: float  # In bfloat16.
+    matrix_unit_width: int
+    clock_hertz: float  # The peak, over what the matrix units do in a cycle.
     hbm_gib: int
     link_bytes_per_second: float  # One link to a neighbour, one way.
     shapes: tuple[tuple[int, ...], ...]
@@ -31,17 +33,14 @@ _CUBIC = (
 GENERATIONS = {
     each.name: each
     for each in (
-        Generation("v4", "v4", "tpu-ubuntu2204-base", ("TPU v4",), 2, 275e12, 32, 45e9, _CUBIC),
-        Generation(
-            "v5e", "v5litepod", "v2-alpha-tpuv5-lite", ("TPU v5 lite", "TPU v5e"),
-            1, 197e12, 16, 45e9, _FLAT,
-        ),
-        Generation(
-            "v5p", "v5p", "v2-alpha-tpuv5", ("TPU v5", "TPU v5p"), 2, 459e12, 95, 90e9, _CUBIC
-        ),
-        Generation(
-            "v6e", "v6e", "v2-alpha-tpuv6e", ("TPU v6 lite", "TPU v6e"), 1, 918e12, 32, 90e9, _FLAT
-        ),
+        Generation("v4", "v4", "tpu-ubuntu2204-base", ("TPU v4",),
+                   2, 275e12, 128, 1.05e9, 32, 45e9, _CUBIC),
+        Generation("v5e", "v5litepod", "v2-alpha-tpuv5-lite", ("TPU v5 lite", "TPU v5e"),
+                   1, 197e12, 128, 1.5e9, 16, 45e9, _FLAT),
+        Generation("v5p", "v5p", "v2-alpha-tpuv5", ("TPU v5", "TPU v5p"),
+                   2, 459e12, 128, 1.75e9, 95, 90e9, _CUBIC),
+        Generation("v6e", "v6e", "v2-alpha-tpuv6e", ("TPU v6 lite", "TPU v6e"),
+                   1, 918e12, 256, 1.75e9, 32, 90e9, _FLAT),
     )
 }  # fmt: skip
 

@@ -23,6 +23,7 @@ def connect() -> None:
     """Joins the other hosts, if there are any. Call it before anything runs on a device."""
     if jax.distributed.is_initialized():
         return
+    stay_off_absent_tpus()
     # A host that is silent for this long ends the whole job.
     patience = os.environ.get("PEGASUS_HEARTBEAT_SECONDS", "60")
     require(
@@ -48,6 +49,12 @@ def connect() -> None:
     # JAX's own service would take SIGTERM away from training.stop, which serves every case.
     jax.config.update("jax_enable_preemption_service", False)
     jax.distributed.initialize(**options)
+
+
+def stay_off_absent_tpus() -> None:
+    """Installed without chips, as for `plan`, the TPU library would ask a metadata server."""
+    if not _has_tpu_chips():
+        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 
 
 def _in_cluster() -> bool:

@@ -4,7 +4,14 @@ import pytest
 from jax.sharding import AxisType
 
 from pegasus_jax.errors import UserError
-from pegasus_jax.sharding import MeshConfig, batch_sharding, make_mesh, row_shards, stored_sharding
+from pegasus_jax.sharding import (
+    MeshConfig,
+    batch_sharding,
+    make_mesh,
+    mesh_shape,
+    row_shards,
+    stored_sharding,
+)
 from tests.model.support import mesh_of
 
 
@@ -31,6 +38,27 @@ def test_an_unset_axis_takes_the_remaining_devices(config, shape):
 def test_a_mesh_that_does_not_fit_is_refused(config):
     with pytest.raises(UserError, match=r"--mesh .* 8 device.* product is 8"):
         make_mesh(config)
+
+
+@pytest.mark.parametrize(
+    ("config", "devices", "slices", "shape"),
+    [
+        (MeshConfig(), 256, 1, (16, 16, 1)),
+        (MeshConfig(), 6, 1, (3, 2, 1)),
+        (MeshConfig(), 16, 2, (2, 8, 1)),
+        (MeshConfig(), 768, 3, (48, 16, 1)),
+        (MeshConfig(tensor=4), 32, 2, (2, 4, 4)),
+        (MeshConfig(data=1), 256, 1, (1, 256, 1)),
+    ],
+)
+def test_large_jobs_get_a_narrow_fsdp_axis_inside_a_slice(config, devices, slices, shape):
+    assert mesh_shape(config, devices, slices) == shape
+
+
+@pytest.mark.parametrize("config", [MeshConfig(fsdp=32), MeshConfig(data=1), MeshConfig(tensor=32)])
+def test_only_the_data_axis_may_join_slices(config):
+    with pytest.raises(UserError, match="only the data axis can join the 2 slices"):
+        mesh_shape(config, 32, 2)
 
 
 def test_an_empty_axis_is_refused():

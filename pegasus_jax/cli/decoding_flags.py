@@ -59,10 +59,12 @@ def open_checkpoint(options: Options) -> tuple["Checkpoint", "RunConfig"]:
     """The checkpoint, and the configuration with its settings where none are given."""
     from pegasus_jax import config, hosts
     from pegasus_jax.checkpoints.checkpoint import Checkpoint
+    from pegasus_jax.compilation_cache import keep_compiled_programs
     from pegasus_jax.training.config import section_values
 
     run = config.load(*flags.gin_inputs(options))
     hosts.connect()
+    keep_compiled_programs()
     checkpoint = Checkpoint.find(options.checkpoint)
     about = checkpoint.about
     own = {

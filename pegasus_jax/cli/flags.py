@@ -119,11 +119,12 @@ def gin_inputs(options: Options) -> tuple[list[str], list[str]]:
         values["Objective.gap_ratio_range"] = None
     if "mesh" in given:
         values |= {"Mesh.data": None, "Mesh.fsdp": None, "Mesh.tensor": 1} | _mesh(given["mesh"])
+    files = given.get("gin_file", [])
+    if "Hardware.tpu" in values:
+        slices = values.setdefault("Hardware.slices", 1)
+        files = config.with_hardware_presets(files, values["Hardware.tpu"], slices)
     bindings = [*config.as_bindings(values), *given.get("gin_bindings", ()), *options.gin_overrides]
-    hardware = []
-    if "Hardware.tpu" in given:
-        hardware = config.hardware_presets(given["Hardware.tpu"], given.get("Hardware.slices", 1))
-    return [*hardware, *given.get("gin_file", ()), *presets], bindings
+    return [*files, *presets], bindings
 
 
 def _mesh(text: str) -> dict[str, int]:

@@ -35,6 +35,8 @@ def add_training_flags(parser: flags.Parser) -> None:
     bind(parser, "--seed", "Step.seed", "of weights, order, masks and dropout", type=int)
     bind(parser, "--save-every", "Checkpoints.every_steps", "steps between saves", type=int)
     bind(parser, "--eval-every", "Training.eval_every", "steps between validations", type=int)
+    window = {"type": int, "nargs": 2, "metavar": ("FIRST", "LAST")}
+    bind(parser, "--profile-steps", "Training.profile_steps", "record a trace", **window)
     flags.add_mesh(parser)
     flags.add_gin(parser)
 

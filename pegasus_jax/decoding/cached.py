@@ -33,7 +33,7 @@ def cached_step(
     segments = (inputs != PAD_ID).astype(jnp.int32)
     positions = jnp.broadcast_to(jnp.arange(inputs.shape[1]), inputs.shape)
     encoded = model.encode(inputs, segments, positions, runtime)
-    memory_mask = SegmentMask(jnp.ones((rows, beam_size), jnp.int32), segments)
+    memory_mask = SegmentMask(jnp.ones((rows, beam_size), jnp.int32), segments).dense()
     # Not scanned: that would copy every layer's weights and cache at every position.
     layers = unstack(model.decoder.layers)
     memories = [layer.cross_attention.keys_values(encoded, runtime) for layer in layers]

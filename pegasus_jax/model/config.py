@@ -8,6 +8,7 @@ from pegasus_jax.text.ids import NEWLINE_ID
 
 PositionFrequencies = Literal["transformers", "released"]
 StartToken = Literal["embedding", "zero"]
+Attention = Literal["auto", "reference", "plain", "splash", "cudnn"]
 Remat = Literal["auto", "none", "save_matmuls", "save_attention", "full"]
 
 
@@ -61,6 +62,7 @@ class ComputeConfig:
     """Speed and memory settings. They change results by rounding only."""
 
     dtype: str = "auto"
+    attention: Attention = "auto"
     remat: Remat = "auto"
     scan_layers: bool = True
     loss_chunk_tokens: int | None = None  # The tokens whose logits a device holds at once.
@@ -73,6 +75,7 @@ class ComputeConfig:
             "or 'float32'.",
         )
         _require_choice("Compute.dtype", self.dtype, ("auto", "bfloat16", "float32"))
+        _require_choice("Compute.attention", self.attention, get_args(Attention))
         _require_choice("Compute.remat", self.remat, get_args(Remat))
         require(
             self.loss_chunk_tokens is None or self.loss_chunk_tokens >= 1,

@@ -19,10 +19,11 @@ class Dense(nnx.Module):
         self.kernel = nnx.Param(initializer(rngs.params(), (fan_in, fan_out)))
         self.bias = nnx.Param(jnp.zeros(fan_out)) if bias else None
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        # As one matrix: otherwise XLA's CPU back end copies both operands of the gradient.
-        y = x.reshape(-1, x.shape[-1]) @ self.kernel[...].astype(x.dtype)
-        y = y.reshape(*x.shape[:-1], -1)
+    def __call__(self, x: jax.Array, runtime: Runtime) -> jax.Array:
+        # Given three axes, XLA's CPU back end copies both operands of the gradient. Given two,
+        # its TPU back end copies the result to split the heads.
+        rows = x.reshape(-1, x.shape[-1]) if runtime.platform == "cpu" else x
+        y = (rows @ self.kernel[...].astype(x.dtype)).reshape(*x.shape[:-1], -1)
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 
@@ -33,9 +34,11 @@ class LayerNorm(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(config.hidden_size))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        centred = x.astype(jnp.float32) - x.mean(-1, jnp.float32, keepdims=True)
-        variance = jnp.square(centred).mean(-1, keepdims=True)
-        normal = centred * jax.lax.rsqrt(variance + self.epsilon)
+        wide = x.astype(jnp.float32)
+        # Both moments in one pass, which fuses into the product that made x.
+        mean, mean_square = wide.mean(-1, keepdims=True), jnp.square(wide).mean(-1, keepdims=True)
+        variance = jnp.maximum(mean_square - jnp.square(mean), 0)
+        normal = (wide - mean) * jax.lax.rsqrt(variance + self.epsilon)
         return (normal * self.scale[...] + self.bias[...]).astype(x.dtype)
 
 
@@ -46,9 +49,9 @@ class FeedForward(nnx.Module):
         self.contract = Dense(config.ffn_size, config.hidden_size, rngs)
 
     def __call__(self, x_BTD: jax.Array, runtime: Runtime) -> jax.Array:
-        x_BTF = runtime.constrain(self.expand(self.norm(x_BTD)), "rows", None, "ffn")
+        x_BTF = runtime.constrain(self.expand(self.norm(x_BTD), runtime), "rows", None, "ffn")
         x_BTF = runtime.dropout(jax.nn.relu(x_BTF), shared_axis=1)
-        return add_residual(x_BTD, self.contract(x_BTF), runtime)
+        return add_residual(x_BTD, self.contract(x_BTF, runtime), runtime)
 
 
 def add_residual(x_BTD: jax.Array, update_BTD: jax.Array, runtime: Runtime) -> jax.Array:

@@ -15,7 +15,9 @@ from pegasus_jax.model.dropout import Dropout
 @dataclass(frozen=True)
 class Runtime:
     mesh: Mesh
+    platform: str
     dtype: jnp.dtype
+    attention: str
     remat: str
     scan_layers: bool
     loss_chunk_tokens: int
@@ -24,10 +26,13 @@ class Runtime:
     @classmethod
     def resolve(cls, compute: ComputeConfig, mesh: Mesh) -> Self:
         # Not the default backend: a CPU host may be compiling for a TPU.
-        on_cpu = mesh.devices.flat[0].platform == "cpu"
+        platform = mesh.devices.flat[0].platform
+        on_cpu = platform == "cpu"
         dtype, remat, chunk = ("float32", "none", 256) if on_cpu else ("bfloat16", "full", 2048)
         return cls(
             mesh=mesh,
+            platform=platform,
+            attention=compute.attention,
             dtype=jnp.dtype(dtype if compute.dtype == "auto" else compute.dtype),
             remat=remat if compute.remat == "auto" else compute.remat,
             scan_layers=compute.scan_layers,

@@ -10,23 +10,19 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from pegasus_jax.model.attention import (
-    ATTENTION_OUTPUT,
-    Cache,
-    CrossAttention,
-    KeysValues,
-    Mask,
-    SegmentMask,
-    SelfAttention,
-)
+from pegasus_jax.model.attention import Cache, CrossAttention, KeysValues, SelfAttention
 from pegasus_jax.model.config import ModelConfig
+from pegasus_jax.model.kernels.reference import ATTENTION_OUTPUT, Mask, SegmentMask
 from pegasus_jax.model.layers import FeedForward, LayerNorm, sinusoids
 from pegasus_jax.model.runtime import Runtime
 from pegasus_jax.text.ids import PAD_ID
 
+_SAVE_ATTENTION = jax.checkpoint_policies.save_only_these_names(ATTENTION_OUTPUT)
 REMAT_POLICIES = {
-    "save_matmuls": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-    "save_attention": jax.checkpoint_policies.save_only_these_names(ATTENTION_OUTPUT),
+    "save_matmuls": jax.checkpoint_policies.save_from_both_policies(
+        jax.checkpoint_policies.dots_with_no_batch_dims_saveable, _SAVE_ATTENTION
+    ),
+    "save_attention": _SAVE_ATTENTION,
     "full": jax.checkpoint_policies.nothing_saveable,
 }
 

@@ -23,6 +23,7 @@ _FREE_SETTINGS = (
     "Training.deterministic",
     "Training.eval_every",
     "Training.log_every",
+    "Training.profile_steps",
     "Training.skip_batches",
     "Training.steps",
 )

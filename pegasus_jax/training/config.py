@@ -6,17 +6,22 @@ import json
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from jax.sharding import Mesh
+
 from pegasus_jax.data.config import DataConfig
 from pegasus_jax.data.objectives.config import ObjectiveConfig
 from pegasus_jax.decoding.config import DecodingConfig
 from pegasus_jax.errors import require
 from pegasus_jax.hardware import HardwareConfig
 from pegasus_jax.model.config import ComputeConfig, ModelConfig
-from pegasus_jax.sharding import MeshConfig
+from pegasus_jax.sharding import MeshConfig, row_shards
 from pegasus_jax.training.optimizer import OptimizerConfig
-from pegasus_jax.training.step import StepConfig
+from pegasus_jax.training.step import StepConfig, check_batch_size
 
 Stage = Literal["pretrain", "finetune"]
+
+MOST_DEFAULT_STEPS = 500_000
+_ROWS_PER_DEVICE = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +34,7 @@ class TrainingConfig:
     log_every: int = 1
     validation_examples: int = 512  # At most; shared among a mixture's tasks.
     skip_batches: tuple[tuple[int, int], ...] = ()  # First and last, as metrics.jsonl counts them.
+    profile_steps: tuple[int, int] | None = None  # The first and the last to record.
     deterministic: bool = False  # XLA's deterministic mode, which only GPUs need.
 
     def __post_init__(self) -> None:
@@ -45,6 +51,11 @@ class TrainingConfig:
         require(
             all(1 <= first <= last for first, last in self.skip_batches),
             f"Training.skip_batches is {self.skip_batches}. Give (first, last) pairs, from 1.",
+        )
+        first, last = self.profile_steps or (1, 1)
+        require(
+            1 <= first <= last,
+            f"--profile-steps is {first} {last}. Give the first and the last step, from 1.",
         )
 
 
@@ -100,6 +111,16 @@ class RunConfig:
                 changes.setdefault(section, {})[name] = value
         sections = {s: dataclasses.replace(getattr(self, s), **new) for s, new in changes.items()}
         return dataclasses.replace(self, **sections)
+
+    def for_stage(self, stage: Stage) -> "RunConfig":
+        finetuning = {"Step.label_smoothing": 0.1, "Data.target_length": 128}
+        return self.with_defaults(finetuning) if stage == "finetune" else self
+
+    def for_mesh(self, mesh: Mesh) -> "RunConfig":
+        rows = _ROWS_PER_DEVICE * row_shards(mesh) * self.step.microbatches
+        config = self.with_defaults({"Training.batch_size": rows})
+        check_batch_size(config.training.batch_size, self.step.microbatches, mesh)
+        return config
 
     def to_gin(self) -> str:
         sections = itertools.groupby(self.values().items(), lambda item: item[0].split(".")[0])

@@ -19,6 +19,7 @@ from pegasus_jax.training import stop
 from pegasus_jax.training.config import RunConfig
 from pegasus_jax.training.logs import Row, RunLogs
 from pegasus_jax.training.prefetch import DeviceBatch, Prefetcher
+from pegasus_jax.training.profiler import Profiler
 from pegasus_jax.training.progress import Progress, Stopwatch
 from pegasus_jax.training.step import Metrics, State
 from pegasus_jax.training.validation import Validator, merit
@@ -46,6 +47,8 @@ class Loop:
     batches: Prefetcher
     validator: Validator | None
     reader: tuple[int, int]
+    step_flops: int
+    peak_flops: float | None  # Of all the devices.
     records: int | None  # In one epoch of all the tasks.
     batch_number: int
     position: Position
@@ -57,7 +60,7 @@ class Loop:
         self.step = self.about.step
         self._clock = Stopwatch()
         self._saved_at = time.monotonic()
-        self._tokens_per_second = 0.0
+        self._rates: dict[str, float] = {}
         logged = self.step - bool(self.unvalidated)
         self._logs = hosts.together(lambda: RunLogs(self.workdir.path, logged, self.workdir.lease))
 
@@ -91,7 +94,8 @@ class Loop:
         with self._clock("compiling"):
             train_step = hosts.together(self.train_step.lower(self.state, batch.arrays).compile)
 
-        progress = Progress(self.step, training.steps)
+        progress = Progress(self.step, training.steps, self.step_flops, self.peak_flops)
+        profiler = Profiler(training.profile_steps, self.workdir.path)
         try:
             # Metrics are read one step late, so that the devices never wait for the host.
             unread: tuple[int, DeviceBatch, Metrics] | None = None
@@ -101,6 +105,7 @@ class Loop:
                     following = self.batches.next()
                     failure = None if is_last else following.exception()
                 votes = hosts.start_vote(Ballot.NO_DATA if failure else self._ballot())
+                profiler.before_step(self.step + 1, self.state)
                 with jax.transfer_guard("disallow"):
                     self.state, metrics = train_step(self.state, batch.arrays)
                 self.step, self.batch_number, self.position = self.step + 1, *batch[1:]
@@ -126,6 +131,7 @@ class Loop:
                 batch = following.result()
         finally:
             progress.close()
+            profiler.close()
 
     def _ballot(self) -> Ballot:
         if stop.requested():
@@ -148,7 +154,7 @@ class Loop:
         )
         epoch = read / self.records if self.records else None
         tokens = row["input_tokens"] + row["target_tokens"]
-        self._tokens_per_second = progress.update(step, row["loss"], tokens, row["examples"], epoch)
+        self._rates = progress.update(step, row["loss"], tokens, row["examples"], epoch)
         return row
 
     def _finish_step(self, row: Row, verdict: Ballot, *, validate: bool) -> None:
@@ -165,7 +171,7 @@ class Loop:
         )
         if is_logged and not self.unvalidated:
             timings = {f"seconds/{name}": spent for name, spent in self._clock.seconds().items()}
-            self._logs.write(row, timings | {"tokens_per_second": self._tokens_per_second})
+            self._logs.write(row, timings | self._rates)
         if verdict and self.saved_step != self.step:
             self._save()
         if verdict == Ballot.STOP and (self.unvalidated or self.step < training.steps):

@@ -41,8 +41,8 @@ class Stopwatch:
 
 
 class Progress:
-    def __init__(self, step: int, steps: int) -> None:
-        self._steps = steps
+    def __init__(self, step: int, steps: int, step_flops: int, peak_flops: float | None) -> None:
+        self._steps, self._step_flops, self._peak_flops = steps, step_flops, peak_flops
         self._recent = collections.deque([(time.monotonic(), step, 0.0)], maxlen=200)
         self._last_line = -float("inf")
         shown = hosts.is_first() and sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
@@ -56,13 +56,19 @@ class Progress:
 
     def update(
         self, step: int, loss: float, tokens: float, examples: float, epoch: float | None
-    ) -> float:
-        """Returns the recent tokens a second."""
+    ) -> dict[str, float]:
+        """Returns the recent rates, by their names in TensorBoard."""
         now, (since, first_step, first_tokens) = time.monotonic(), self._recent[0]
         self._recent.append((now, step, self._recent[-1][2] + tokens))
         rate = (self._recent[-1][2] - first_tokens) / (now - since)
-        left = (self._steps - step) * (now - since) / (step - first_step)
-        status = f"loss {loss:.3f}, {rate:,.0f} tokens/s, {examples:,.0f} examples a step"
+        step_seconds = (now - since) / (step - first_step)
+        left, flops = (self._steps - step) * step_seconds, self._step_flops / step_seconds
+        rates = {"tokens_per_second": rate, "model_tflops": flops / 1e12}
+        status = f"loss {loss:.3f}, {rate:,.0f} tokens/s"
+        if self._peak_flops:
+            rates["utilization"] = flops / self._peak_flops
+            status += f", {rates['utilization']:.0%} utilization"
+        status += f", {examples:,.0f} examples a step"
         status += "" if epoch is None else f", epoch {epoch:.2f}"
         status += f", {tqdm.format_interval(left)} left"
         if not self._bar.disable:
@@ -71,7 +77,7 @@ class Progress:
         elif now - self._last_line >= _LINE_SECONDS or step == self._steps:
             log.info("step %d/%d: %s", step, self._steps, status)
             self._last_line = now
-        return rate
+        return rates
 
     def close(self) -> None:
         self._bar.close()

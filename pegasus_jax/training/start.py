@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 from collections.abc import Iterable
 
 import jax
@@ -12,13 +11,14 @@ from jax.sharding import Mesh
 from pegasus_jax import hosts, paths
 from pegasus_jax.checkpoints import warm_start
 from pegasus_jax.checkpoints.checkpoint import Checkpoint
+from pegasus_jax.compilation_cache import keep_compiled_programs
 from pegasus_jax.data import registry, settings
 from pegasus_jax.data.stream import Stream
 from pegasus_jax.data.tasks import PegasusTask, makes_gaps
 from pegasus_jax.errors import require
+from pegasus_jax.model.flops import training_flops
 from pegasus_jax.model.weights import init_weights
-from pegasus_jax.sharding import make_mesh, row_shards
-from pegasus_jax.training import defaults, overview, stop
+from pegasus_jax.training import devices, overview, stop
 from pegasus_jax.training.config import RunConfig, Stage
 from pegasus_jax.training.lease import leasing
 from pegasus_jax.training.logs import log_changes
@@ -39,19 +39,14 @@ log = logging.getLogger(__name__)
 
 
 def train(stage: Stage, config: RunConfig, path: paths.Path) -> None:
-    if config.training.deterministic:
-        flags = os.environ.get("XLA_FLAGS", "")
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true"
     with stop.listening():
-        hosts.connect()
-        mesh = make_mesh(config.mesh)
-        rows = defaults.ROWS_PER_DEVICE * row_shards(mesh) * config.step.microbatches
-        config = config.with_defaults({"Training.batch_size": rows})
-        check_batch_size(config.training.batch_size, config.step.microbatches, mesh)
+        mesh = devices.start_devices(config)
+        config = config.for_mesh(mesh)
         _check_apart(path, config.training.init_from)
         with settings.use(settings.Settings(config.data)):
             tasks = hosts.together(lambda: registry.find_tasks(pairs=stage == "finetune"))
         with leasing(path) as lease:
+            keep_compiled_programs(path)
             workdir = WorkDirectory(path, lease, config.checkpoints)
             run = prepare(stage, config, workdir, tasks)
             with settings.use(run.settings):
@@ -68,6 +63,7 @@ def _start(run: Prepared, workdir: WorkDirectory, mesh: Mesh) -> None:
     overview.log_plan(config, vocabulary, mesh, len(cases), any(map(makes_gaps, run.rates)))
     stop_if_asked()
 
+    hosts.together(lambda: devices.check_attention_kernel(config))
     state, resumed = _first_state(run, workdir, mesh)
     saved = resumed.about.run if resumed else {}
     if resumed:
@@ -101,6 +97,8 @@ def _start(run: Prepared, workdir: WorkDirectory, mesh: Mesh) -> None:
             batches=batches,
             validator=Validator(config, cases, run.layout, mesh, rouge=rouge) if cases else None,
             reader=reader,
+            step_flops=training_flops(config.model, run.layout.rows, run.layout.lengths),
+            peak_flops=devices.peak_flops(config.hardware, mesh),
             records=_records(config, run.rates),
             batch_number=taken,
             position=position,

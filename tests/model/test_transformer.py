@@ -2,9 +2,9 @@ import jax
 import numpy as np
 import pytest
 
-from pegasus_jax.model.attention import KeysValues, SegmentMask, attend
 from pegasus_jax.model.config import ComputeConfig
 from pegasus_jax.model.cross_entropy import logits
+from pegasus_jax.model.kernels.reference import SegmentMask, attend
 from pegasus_jax.model.runtime import Runtime
 from pegasus_jax.model.weights import bind
 from tests.model import reference
@@ -45,5 +45,5 @@ def test_attention_survives_scores_that_would_overflow():
     keys = np.float32([[[[900.0], [1000.0], [5000.0]]]])
     values = np.float32([[[[1.0], [2.0], [3.0]]]])
     mask = SegmentMask(np.int32([[1, 1]]), np.int32([[1, 1, 2]]))
-    read = attend(np.float32([[[[1.0], [-1.0]]]]), KeysValues(keys, values), mask)
+    read = attend(np.float32([[[[1.0], [-1.0]]]]), keys, values, mask)
     np.testing.assert_allclose(read.ravel(), [2.0, 1.0])

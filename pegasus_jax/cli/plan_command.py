@@ -1,0 +1,82 @@
+"""plan."""
+
+import logging
+from typing import Any
+
+from pegasus_jax.cli import console, flags, train_commands
+from pegasus_jax.cli.flags import Commands, Options
+
+log = logging.getLogger(__name__)
+
+_MOST_UNSHARDED = 0.02
+
+
+def add_commands(commands: Commands) -> None:
+    parser = flags.add_command(commands, plan)
+    flags.add_tpu(parser)
+    parser.add_argument("--stage", choices=("pretrain", "finetune"), default="pretrain")
+    parser.add_argument("--workdir", metavar="DIR", help="ignored, so that a job's flags fit")
+    train_commands.add_training_flags(parser)
+    flags.add_objective(parser)
+    flags.add_json(parser)
+
+
+def plan(options: Options) -> None:
+    """Compile a job's step for a TPU slice, and estimate its memory and time. Needs no TPU."""
+    from pegasus_jax import config
+    from pegasus_jax.tpu import planning
+
+    run = config.load(*flags.gin_inputs(options))
+    if run.hardware.tpu:
+        log.info("Compiling for %s. This takes a minute or two.", run.hardware.tpu)
+    facts = planning.plan(options.stage, run)
+    if facts["mesh"]["fsdp"] > 1 and facts["unsharded_share"] > _MOST_UNSHARDED:
+        log.warning(
+            "Every chip holds %.0f%% of the parameters whole. In --mesh, make fsdp a divisor of "
+            "the hidden size.",
+            100 * facts["unsharded_share"],
+        )
+    console.show_facts(facts if options.json else _in_words(facts), as_json=options.json)
+
+
+def _in_words(facts: dict[str, Any]) -> dict[str, str]:
+    def say(template: str) -> str:
+        return template.format(**facts)
+
+    lines = {
+        "Hardware": say("{slices} x {tpu}: {chips} chips on {hosts} host(s)"),
+        "Mesh": ",".join(f"{axis}={size}" for axis, size in facts["mesh"].items()),
+        "Model": say("{parameters:,} parameters; {attention} attention; remat {remat}"),
+        "Batch": say(
+            "{batch_size:,} rows of {input_length}/{target_length} tokens; {rows_per_chip} a chip, "
+            "in {microbatches} microbatch(es)"
+        ),
+        "Model FLOPs": say("{model_flops:.3g} a step"),
+    }
+    if not facts["fits"]:
+        return lines | {
+            "Fits": say("NO: it needs {peak_hbm_gib:.1f} GiB of a chip's {hbm_gib} GiB of HBM"),
+            "Try": ", or ".join(facts["try"]),
+        }
+    step = say("{estimated_step_seconds:.3f} s; {estimated_utilization:.0%} utilization")
+    if facts["kernel_seconds"][1]:
+        step += say("; {best_step_seconds:.3f} s if Splash ran at the matrix units' peak")
+    sent = ", ".join(
+        f"{kind} {size / 1e6:,.0f}" for kind, size in facts["collective_bytes"].items()
+    )
+    hiding = "compute can hide" if facts["compute_can_hide_collectives"] else "compute CANNOT hide"
+    unit = "packed rows" if facts["packed"] else "documents"
+    return lines | {
+        "Fits": say("yes: at most {peak_hbm_gib:.1f} GiB of a chip's {hbm_gib} GiB of HBM"),
+        "Step (estimate)": step,
+        "Collectives": f"{sent} MB sent by each chip in a step" if sent else "none",
+        "Their time (estimate)": say(
+            f"{{collective_seconds:.3f}} s, which {hiding}; "
+            "with none hidden, a step takes {unhidden_step_seconds:.3f} s"
+        ),
+        "Run (estimate)": say(
+            "{steps:,} steps: {estimated_days:,.2f} days, {estimated_chip_hours:,.0f} chip-hours"
+        ),
+        "Input": say(f"each host must feed {{rows_per_second_per_host:,.0f}} {unit} a second"),
+        "Basis": "the TPU compiler's cycle estimates; nothing was run on a TPU",
+    }

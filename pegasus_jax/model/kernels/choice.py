@@ -1,0 +1,65 @@
+"""Which kernel computes an attention, and how it is spread over the mesh."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from pegasus_jax import sharding
+from pegasus_jax.model.kernels import cudnn, plain, reference, splash
+from pegasus_jax.model.kernels.reference import ATTENTION_OUTPUT, Mask, SegmentMask
+from pegasus_jax.model.runtime import Runtime
+
+
+def attend(
+    queries_BHTK: jax.Array,
+    keys_BHSK: jax.Array,
+    values_BHSK: jax.Array,
+    mask: Mask,
+    runtime: Runtime,
+) -> jax.Array:
+    arguments = queries_BHTK, keys_BHSK, values_BHSK, mask
+    _, heads, length, width = queries_BHTK.shape
+    name = kernel_name(runtime, width, length, keys_BHSK.shape[2])
+    # A step of decoding has a dense mask, and its cost is reading the keys once.
+    if name == "reference" or not isinstance(mask, SegmentMask):
+        return checkpoint_name(reference.attend(*arguments), ATTENTION_OUTPUT)
+    whole_heads = heads % runtime.mesh.shape["tensor"] == 0
+    split = sharding.partition("rows", "heads" if whole_heads else None)
+    return jax.shard_map(
+        _kernel(name, runtime.platform),
+        mesh=runtime.mesh,
+        in_specs=(split, split, split, sharding.partition("rows")),
+        out_specs=split,
+        check_vma=False,
+    )(*arguments)
+
+
+def kernel_name(runtime: Runtime, width: int, queries: int, keys: int) -> str:
+    if runtime.attention != "auto":
+        return runtime.attention
+    if runtime.platform == "cpu":
+        return "reference"
+    if runtime.platform == "tpu" and queries % splash.LANES == keys % splash.LANES == 0:
+        return "splash"
+    if _has_cudnn(runtime) and width % 8 == queries % 2 == keys % 2 == 0 and width <= 128:
+        return "cudnn"
+    return "plain"
+
+
+def _kernel(name: str, platform: str) -> Callable[..., jax.Array]:
+    """Other devices than its own emulate a fused kernel, which is slow and serves tests."""
+    if name == "splash":
+        return functools.partial(splash.attend, interpret=platform != "tpu")
+    if name == "cudnn":
+        return functools.partial(cudnn.attend, emulate=platform != "gpu")
+    return plain.attend
+
+
+def _has_cudnn(runtime: Runtime) -> bool:
+    """Its fused attention needs 16-bit floats and an Ampere GPU or later."""
+    device = runtime.mesh.devices.flat[0]
+    generation = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return runtime.dtype == jnp.bfloat16 and generation.isdecimal() and int(generation) >= 8

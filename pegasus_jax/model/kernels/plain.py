@@ -1,0 +1,102 @@
+"""Attention in plain XLA operations, arranged to keep the scores out of main memory.
+
+Writing and reading the scores costs several times as much as computing them. So they are made a
+few rows at a time, and made again wherever they are needed. It works on one device's rows and
+heads.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from pegasus_jax.model.kernels.reference import ATTENTION_OUTPUT, SegmentMask, masked_scores
+
+Arrays = tuple[jax.Array, ...]
+
+# Two bfloat16 arrays of this many scores stay in a TPU's vector memory.
+SCORES_AT_ONCE = 2**24
+
+_einsum_fp32 = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+@jax.custom_vjp
+def attend(
+    queries_BHTK: jax.Array, keys_BHSK: jax.Array, values_BHSK: jax.Array, mask: SegmentMask
+) -> jax.Array:
+    return _forward(queries_BHTK, keys_BHSK, values_BHSK, mask)[0]
+
+
+def _forward(*arguments: Any) -> tuple[jax.Array, Any]:
+    results = [checkpoint_name(x, ATTENTION_OUTPUT) for x in _by_rows(_read, *arguments)]
+    return results[0], (*arguments, *results)
+
+
+def _backward(saved: Any, d_read_BHTK: jax.Array) -> Any:
+    return *_by_rows(_gradients, *saved, d_read_BHTK), None
+
+
+attend.defvjp(_forward, _backward)
+
+
+def _read(
+    queries_BHTK: jax.Array, keys_BHSK: jax.Array, values_BHSK: jax.Array, mask: SegmentMask
+) -> Arrays:
+    """The output, and the logarithm of each softmax's denominator."""
+    highest_BHT = masked_scores(queries_BHTK, keys_BHSK, mask).max(-1)
+    # Without the barrier, the compiler would see the same product twice and store it.
+    queries_BHTK, highest_BHT = jax.lax.optimization_barrier((queries_BHTK, highest_BHT))
+    weights_BHTS = _weights(queries_BHTK, keys_BHSK, mask, highest_BHT)
+    # A column of ones sums the weights in the same product, on lanes that would be idle.
+    with_ones = jnp.concatenate([values_BHSK, jnp.ones_like(values_BHSK[..., :1])], axis=-1)
+    sums = _einsum_fp32("bhts,bhsk->bhtk", weights_BHTS, with_ones)
+    read_BHTK = (sums[..., :-1] / sums[..., -1:]).astype(queries_BHTK.dtype)
+    return read_BHTK, highest_BHT + jnp.log(sums[..., -1])
+
+
+def _gradients(
+    queries_BHTK: jax.Array,
+    keys_BHSK: jax.Array,
+    values_BHSK: jax.Array,
+    mask: SegmentMask,
+    read_BHTK: jax.Array,
+    log_total_BHT: jax.Array,
+    d_read_BHTK: jax.Array,
+) -> Arrays:
+    weights_BHTS = _weights(queries_BHTK, keys_BHSK, mask, log_total_BHT)
+    d_weights_BHTS = _einsum_fp32("bhtk,bhsk->bhts", d_read_BHTK, values_BHSK)
+    mean_BHT = (read_BHTK.astype(jnp.float32) * d_read_BHTK).sum(-1)
+    d_scores_BHTS = (weights_BHTS * (d_weights_BHTS - mean_BHT[..., None])).astype(read_BHTK.dtype)
+    return (
+        jnp.einsum("bhts,bhsk->bhtk", d_scores_BHTS, keys_BHSK),
+        jnp.einsum("bhts,bhtk->bhsk", d_scores_BHTS, queries_BHTK),
+        jnp.einsum("bhts,bhtk->bhsk", weights_BHTS, d_read_BHTK),
+    )
+
+
+def _weights(
+    queries_BHTK: jax.Array, keys_BHSK: jax.Array, mask: SegmentMask, shift_BHT: jax.Array
+) -> jax.Array:
+    scores_BHTS = masked_scores(queries_BHTK, keys_BHSK, mask)
+    return jnp.exp(scores_BHTS - shift_BHT[..., None]).astype(queries_BHTK.dtype)
+
+
+def _by_rows(function: Callable[..., Arrays], *arguments: Any) -> Arrays:
+    """As `lax.map` in batches, but that copies each batch in and out, and zeroes the results."""
+    rows, heads, length, _ = arguments[0].shape
+    room = max(1, SCORES_AT_ONCE // (heads * length * arguments[1].shape[2]))
+    size = max(size for size in range(1, min(room, rows) + 1) if rows % size == 0)
+
+    def fill(index: jax.Array, results: Arrays) -> Arrays:
+        start = index * size
+        part = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), arguments)
+        return tuple(
+            jax.lax.dynamic_update_slice_in_dim(whole, new, start, 0)
+            for whole, new in zip(results, function(*part), strict=True)
+        )
+
+    blank = tuple(jax.lax.empty(x.shape, x.dtype) for x in jax.eval_shape(function, *arguments))
+    return jax.lax.fori_loop(0, rows // size, fill, blank)

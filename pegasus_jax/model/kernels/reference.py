@@ -1,0 +1,46 @@
+"""Attention as it is defined, and the masks that it takes."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+ATTENTION_OUTPUT = "attention_output"  # The name by which a remat policy saves a kernel's results.
+HIDDEN_SCORE = -1e30  # Finite, so that a padding token that sees nothing gives no NaN.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SegmentMask:
+    """A token sees the tokens of its own segment. This is the form that fused kernels take."""
+
+    queries_BT: jax.Array
+    keys_BS: jax.Array
+    causal: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    def dense(self) -> jax.Array:
+        visible_BTS = self.queries_BT[:, :, None] == self.keys_BS[:, None, :]
+        return jnp.tril(visible_BTS) if self.causal else visible_BTS
+
+
+Mask = SegmentMask | jax.Array  # The array is boolean, (B, T, S).
+
+
+def masked_scores(queries_BHTK: jax.Array, keys_BHSK: jax.Array, mask: Mask) -> jax.Array:
+    visible_BTS = mask.dense() if isinstance(mask, SegmentMask) else mask
+    scores_BHTS = jnp.einsum(
+        "bhtk,bhsk->bhts", queries_BHTK, keys_BHSK, preferred_element_type=jnp.float32
+    )
+    return scores_BHTS + jnp.where(visible_BTS, 0, HIDDEN_SCORE)[:, None]
+
+
+def attend(
+    queries_BHTK: jax.Array, keys_BHSK: jax.Array, values_BHSK: jax.Array, mask: Mask
+) -> jax.Array:
+    """The softmax is in fp32."""
+    scores_BHTS = masked_scores(queries_BHTK, keys_BHSK, mask)
+    weights_BHTS = jnp.exp(scores_BHTS - jax.lax.stop_gradient(scores_BHTS).max(-1, keepdims=True))
+    dtype = queries_BHTK.dtype
+    read_BHTK = jnp.einsum("bhts,bhsk->bhtk", weights_BHTS.astype(dtype), values_BHSK)
+    # Dividing last saves passes over the weights, forward and backward.
+    return (read_BHTK / weights_BHTS.sum(-1, keepdims=True)).astype(dtype)

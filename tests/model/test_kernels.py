@@ -1,0 +1,94 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pegasus_jax.model.config import ComputeConfig
+from pegasus_jax.model.kernels import plain
+from pegasus_jax.model.kernels.choice import attend
+from pegasus_jax.model.kernels.reference import SegmentMask
+from pegasus_jax.model.runtime import Runtime
+from pegasus_jax.training.step import StepConfig, loss_gradients
+from tests.model.support import (
+    MODEL,
+    assert_trees_close,
+    mesh_of,
+    pack,
+    random_examples,
+    random_weights,
+    run,
+)
+
+KERNELS = ("plain", "splash", "cudnn")
+
+
+def segments(length, rng):
+    """Four rows of three packed examples and some padding."""
+    ends = np.sort([rng.choice(np.arange(1, length), 3, replace=False) for _ in range(4)])
+    return ((np.arange(length)[:, None] >= ends[:, None, :]).sum(-1) + 1).astype(np.int32) % 4
+
+
+def by_hand(queries, keys, values, visible, d_read):
+    """The output and its three gradients, in float64."""
+    queries, keys, values = (x.astype(np.float64) for x in (queries, keys, values))
+    weights = np.exp(queries @ keys.swapaxes(2, 3)) * visible[:, None]
+    weights /= weights.sum(-1, keepdims=True)
+    d_weights = d_read @ values.swapaxes(2, 3)
+    d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True))
+    d_keys, d_values = d_scores.swapaxes(2, 3) @ queries, weights.swapaxes(2, 3) @ d_read
+    return weights @ values, d_scores @ keys, d_keys, d_values
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize(
+    ("length", "source_length", "causal", "mesh", "dtype", "tolerance"),
+    [
+        pytest.param(640, 640, True, (1, 1, 1), "float32", 1e-5, id="causal, in several blocks"),
+        pytest.param(40, 150, False, (1, 2, 2), "float32", 1e-5, id="cross, padded and sharded"),
+        pytest.param(128, 128, False, (1, 1, 4), "bfloat16", 2e-2, id="more devices than heads"),
+    ],
+)
+def test_outputs_and_gradients_match_the_definition(
+    monkeypatch, kernel, length, source_length, causal, mesh, dtype, tolerance
+):
+    monkeypatch.setattr(plain, "SCORES_AT_ONCE", 3 * 2 * length * source_length)  # Two rows.
+    rng = np.random.default_rng(0)
+    own = segments(length, rng)
+    other = own if length == source_length else segments(source_length, rng)
+    queries, keys, values, d_read = (
+        rng.normal(size=(4, 2, size, 8)).astype(jnp.dtype(dtype))
+        for size in (length, source_length, source_length, length)
+    )
+    runtime = Runtime.resolve(ComputeConfig(attention=kernel), mesh_of(*mesh))
+
+    def results(own, other, d_read, *arguments):
+        read = functools.partial(attend, mask=SegmentMask(own, other, causal), runtime=runtime)
+        output, pull_back = jax.vjp(read, *arguments)
+        return tuple(x.astype(jnp.float32) for x in (output, *pull_back(d_read)))
+
+    visible = own[:, :, None] == other[:, None, :]
+    visible = visible & np.tri(length, dtype=bool) if causal else visible
+    expected = by_hand(queries, keys, values, visible, d_read.astype(np.float64))
+    assert_trees_close(run(results, own, other, d_read, queries, keys, values), expected, tolerance)
+
+
+@functools.cache
+def gradients_with(attention, remat):
+    batch = pack(random_examples(10), rows=4, per_row=3)
+    # Padding targets in a row whose inputs have none see no key at all.
+    batch["input_segments"][0] = np.where(batch["input_segments"][0], batch["input_segments"][0], 3)
+    runtime = Runtime.resolve(ComputeConfig(attention=attention, remat=remat), mesh_of(1, 2, 2))
+
+    def gradients(weights, batch):
+        return loss_gradients(weights, batch, jax.random.key(1), MODEL, StepConfig(0.2), runtime)
+
+    return run(gradients, random_weights(MODEL), batch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_the_model_trains_alike_with_dropout_packing_and_remat(kernel):
+    expected = gradients_with("reference", "none")
+    assert_trees_close(gradients_with(kernel, "save_attention"), expected, 1e-4)

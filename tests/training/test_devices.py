@@ -1,0 +1,82 @@
+import os
+import re
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from pegasus_jax import config
+from pegasus_jax.errors import RunError, UserError
+from pegasus_jax.hardware import Slice
+from pegasus_jax.model.kernels import cudnn
+from pegasus_jax.training import devices
+
+
+@pytest.mark.parametrize(
+    ("name", "accelerator_type", "chips", "hosts"),
+    [
+        ("v4-8", "v4-8", 4, 1),
+        ("v4-512", "v4-512", 256, 64),
+        ("v5e-8", "v5litepod-8", 8, 1),
+        ("v5litepod-16", "v5litepod-16", 16, 4),
+        ("V5P-16", "v5p-16", 8, 2),
+        ("v6e-256", "v6e-256", 256, 64),
+    ],
+)
+def test_slice_names_count_cores_or_chips(name, accelerator_type, chips, hosts):
+    chosen = Slice.parse(name)
+    assert (chosen.accelerator_type, chosen.chips, chosen.hosts) == (accelerator_type, chips, hosts)
+
+
+@pytest.mark.parametrize("name", ["", "v5e", "v5e-100", "v9-8", "v4-4", "256"])
+def test_an_unknown_slice_is_refused_with_examples(name):
+    with pytest.raises(UserError, match=r"v5e-256|v4-8"):
+        Slice.parse(name)
+
+
+def test_a_job_for_tpus_stops_at_once_on_cpus(command, micro, tmp_path, monkeypatch):
+    monkeypatch.setenv("LIBTPU_INIT_ARGS", "")
+    result = command(*micro.pretrain, "--workdir", tmp_path / "run", "--tpu", "v5e-16", status=2)
+    assert "set up for TPUs, but JAX found 8 cpu" in result.err
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_users_tpu_flags_come_last_and_ours_once(monkeypatch):
+    monkeypatch.setenv("LIBTPU_INIT_ARGS", "--a=mine")
+    for _ in range(2):
+        devices.set_tpu_flags(["--a=ours", "--b"])
+    assert os.environ["LIBTPU_INIT_ARGS"] == "--a=ours --b --a=mine"
+
+
+def test_a_saved_configuration_keeps_its_tuning_but_not_another_chips_flags(tmp_path):
+    old = config.load(["hardware/v5e-256.gin"], ["Compute.remat = 'none'"])
+    (tmp_path / "config.gin").write_text(old.to_gin())
+    new = config.load(config.with_hardware_presets([str(tmp_path / "config.gin")], "v4-512", 1))
+    assert new.compute.remat == "none"
+    assert new.hardware.xla_flags == config.load(["hardware/v4.gin"]).hardware.xla_flags
+    assert new.hardware.xla_flags != old.hardware.xla_flags
+
+
+def test_a_fused_kernel_is_checked_against_the_reference(monkeypatch):
+    lengths = ["Data.input_length = 16", "Data.target_length = 8"]
+    run = config.load([], ["Compute.attention = 'cudnn'", "Compute.dtype = 'bfloat16'", *lengths])
+    devices.check_attention_kernel(run)
+    sound = cudnn.attend
+
+    def ignores_packing(queries, keys, values, mask, **options):
+        merged = type(mask)(mask.queries_BT * 0, mask.keys_BS * 0, mask.causal)
+        return sound(queries, keys, values, merged, **options)
+
+    monkeypatch.setattr(cudnn, "attend", ignores_packing)
+    with pytest.raises(RunError, match=r"cudnn attention is off by .*'plain'"):
+        devices.check_attention_kernel(run)
+
+
+def test_a_run_logs_utilization_and_records_its_profile_window(command, micro, tmp_path):
+    flags = ("--steps", 6, "--profile-steps", 3, 4, "--gin.Hardware.peak_tflops=1e-4")
+    result = command(*micro.pretrain, "--workdir", tmp_path, *flags)
+    assert re.search(r"step 6/6: .* \d+% utilization", result.err)
+    (trace,) = (tmp_path / "tensorboard/plugins/profile").glob("*/*.xplane.pb")
+    assert b"train_step" in trace.read_bytes()
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    achieved, share = (events.Scalars(tag)[-1].value for tag in ("model_tflops", "utilization"))
+    assert share == pytest.approx(achieved / (8 * 1e-4), rel=1e-5)
