@@ -1,0 +1,1 @@
+"""The paper's studies: sweeps, corpus preparation, overlap and ratings."""
