@@ -23,7 +23,7 @@ def connect() -> None:
     """Joins the other hosts, if there are any. Call it before anything runs on a device."""
     if jax.distributed.is_initialized():
         return
-    stay_off_absent_tpus()
+    _stay_off_absent_tpus()
     # A host that is silent for this long ends the whole job.
     patience = os.environ.get("PEGASUS_HEARTBEAT_SECONDS", "60")
     require(
@@ -46,12 +46,23 @@ def connect() -> None:
         )
     elif not _in_cluster():
         return
+    from jax._src import xla_bridge  # JAX has no public way to ask without starting.
+
+    if xla_bridge.backends_are_initialized():  # By the calling program. It is too late to join.
+        count_named = options.get("num_processes")
+        require(
+            # The TPU library finds the other hosts of a slice by itself.
+            jax.process_count() == count_named if count_named else _has_tpu_chips(),
+            "This process is one of several, but JAX has started without the others. Call "
+            "jax.distributed.initialize() before anything else uses JAX.",
+        )
+        return
     # JAX's own service would take SIGTERM away from training.stop, which serves every case.
     jax.config.update("jax_enable_preemption_service", False)
     jax.distributed.initialize(**options)
 
 
-def stay_off_absent_tpus() -> None:
+def _stay_off_absent_tpus() -> None:
     """Installed without chips, as for `plan`, the TPU library would ask a metadata server."""
     if not _has_tpu_chips():
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")

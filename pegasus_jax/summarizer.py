@@ -11,9 +11,10 @@ from jax.experimental import multihost_utils
 
 from pegasus_jax import hosts, paths
 from pegasus_jax.checkpoints.arrays import restore
-from pegasus_jax.checkpoints.checkpoint import Checkpoint
+from pegasus_jax.checkpoints.checkpoint import Checkpoint, json_digest
+from pegasus_jax.checkpoints.on_hosts import find_on_all_hosts
 from pegasus_jax.decoding.batches import BatchDecoder, Decoded
-from pegasus_jax.decoding.config import is_whole
+from pegasus_jax.decoding.config import DecodingConfig, is_whole
 from pegasus_jax.decoding.groups import Pause, in_groups
 from pegasus_jax.errors import RunError, UserError, require
 from pegasus_jax.model.config import ComputeConfig
@@ -47,7 +48,7 @@ class Summarizer:
 
     `settings` are those of gin's Decoding section, such as beam_size and max_length. Those left
     out are the checkpoint's. On several hosts all make the same calls, and all get the summaries
-    of the first host's documents.
+    of the first host's documents. `mesh` and `compute` are private, for the commands.
     """
 
     def __init__(
@@ -61,32 +62,29 @@ class Summarizer:
         compute: ComputeConfig | None = None,
         **settings: Any,
     ) -> None:
-        source = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint.find(checkpoint)
-        about = source.about
-        require(
-            about.decoder_trained,
-            f"{source.path} was trained by MLM alone, so it has no decoder to write with. "
-            "Fine-tune it first.",
-        )
-        given = {name: value for name, value in settings.items() if value is not None}
-        length = about.decoding.max_length or about.target_length
-        self.decoding = about.decoding.override({"max_length": length} | given)
+        hosts.connect()
+        source = checkpoint if isinstance(checkpoint, Checkpoint) else find_on_all_hosts(checkpoint)
+        about, mesh, compute = source.about, mesh or MeshConfig(), compute or ComputeConfig()
+        self.decoding = hosts.together(lambda: _decoding(source, settings))
         self._vocabulary = about.vocabulary
         self._input_length = about.input_length if input_length is None else input_length
+        _require_hosts_agree(
+            checkpoint=json_digest([source.checksums, str(about.model), about.vocabulary.digest]),
+            input_length=self._input_length,
+            batch_size=batch_size,
+            n_best=n_best,
+            mesh=mesh,
+            compute=compute,
+            **dataclasses.asdict(self.decoding),
+        )
         require(
             is_whole(self._input_length, 2),
             f"The input length is {input_length!r}. Give 2 or more.",
         )
 
-        devices = make_mesh(mesh or MeshConfig())
+        devices = make_mesh(mesh)
         self._decoder = BatchDecoder(
-            about.model,
-            compute or ComputeConfig(),
-            self.decoding,
-            devices,
-            batch_size,
-            self._input_length,
-            n_best,
+            about.model, compute, self.decoding, devices, batch_size, self._input_length, n_best
         )
         abstract = {"weights": abstract_weights(about.model, devices)}
         self._weights = restore(source, abstract)["weights"]
@@ -108,10 +106,15 @@ class Summarizer:
         return self._results(documents)
 
     def stream_ids(self, inputs: Iterable[np.ndarray]) -> Iterator[str]:
-        """Summaries of documents that are encoded, cut and ended already, alike on every host."""
+        """Private, for `evaluate`: documents encoded, cut and ended, alike on all hosts."""
+        total = unfinished = 0
         for group in in_groups(inputs, self._decoder.rows):
             for decoded in self._decode(group):
-                yield self._text(decoded.tokens_NL[0])
+                best = self._candidates(decoded)[0]
+                total += 1
+                unfinished += best.unfinished
+                yield best.summary
+        self._report(total, 0, unfinished)
 
     def _results(self, documents: Iterable[str | Pause]) -> Iterator[Result]:
         limit = self._input_length
@@ -173,8 +176,9 @@ class Summarizer:
 
     def _candidates(self, decoded: Decoded) -> tuple[Candidate, ...]:
         chosen = -1 if self.decoding.force_end else None  # A forced end is not the model's.
+        decode = self._vocabulary.decode
         candidates = tuple(
-            Candidate(self._text(tokens), float(score), END_ID not in tokens[:chosen])
+            Candidate(decode(tokens).strip(), float(score), END_ID not in tokens[:chosen])
             for tokens, score in zip(*decoded, strict=True)
             if np.isfinite(score)
         )
@@ -185,8 +189,27 @@ class Summarizer:
             )
         return candidates
 
-    def _text(self, tokens: np.ndarray) -> str:
-        return self._vocabulary.decode(tokens).strip()
+
+def _decoding(source: Checkpoint, settings: dict[str, Any]) -> DecodingConfig:
+    about = source.about
+    require(
+        about.decoder_trained,
+        f"{source.path} was trained by MLM alone, so it has no decoder to write with. "
+        "Fine-tune it first.",
+    )
+    given = {name: value for name, value in settings.items() if value is not None}
+    length = about.decoding.max_length or about.target_length
+    return about.decoding.override({"max_length": length} | given)
+
+
+def _require_hosts_agree(**settings: Any) -> None:
+    """Hosts that differ would mix their weights in one batch, or wait for each other for ever."""
+    everyones = hosts.gather({name: str(value) for name, value in settings.items()})
+    differing = [name for name in settings if len({each[name] for each in everyones}) > 1]
+    require(
+        not differing,
+        f"The hosts differ in {', '.join(differing)}. Give all the same checkpoint and settings.",
+    )
 
 
 def _from_first_host(groups: Iterator[list[np.ndarray]], length: int) -> Iterator[list[np.ndarray]]:

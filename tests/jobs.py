@@ -14,6 +14,7 @@ from pegasus_jax.checkpoints.checkpoint import Checkpoint
 from pegasus_jax.cli.main import main
 from tests.texts import documents, pairs, read_rows, write_rows
 
+COMMAND = ("-m", "pegasus_jax")
 FAULTS = Path(__file__).parent / "training" / "faults.py"
 MODEL = """
 Model.hidden_size = 16
@@ -101,12 +102,12 @@ def saved_steps(workdir):
     return sorted(int(p.name) for p in (workdir / "checkpoints").iterdir() if p.name.isdecimal())
 
 
-def run_job(arguments, processes=1, devices=1, fault=None, folders=None):
+def run_job(arguments, processes=1, devices=1, fault=None, folders=None, program=COMMAND):
     """Starts the command once per process, and waits for all of them."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, "-m", "pegasus_jax", *map(str, arguments)]
+    command = [sys.executable, *program, *map(str, arguments)]
     command += ["--module", str(FAULTS)] if fault else []
     started = []
     for index in range(processes):

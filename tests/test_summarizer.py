@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import sys
 import threading
 
@@ -14,10 +15,11 @@ import jax
 import numpy as np
 import pytest
 
-from pegasus_jax import Summarizer, UserError
-from pegasus_jax.checkpoints.checkpoint import Description
+from pegasus_jax import Summarizer, UserError, hosts
+from pegasus_jax.checkpoints.checkpoint import Checkpoint, Description
 from pegasus_jax.checkpoints.saver import Saver
 from pegasus_jax.cli import console
+from pegasus_jax.cli.summarize_input import read_documents
 from pegasus_jax.data.files import Fields, read_file
 from pegasus_jax.data.files.live import read_live
 from pegasus_jax.decoding.config import DecodingConfig
@@ -25,6 +27,7 @@ from pegasus_jax.errors import RunError
 from pegasus_jax.paths import as_path
 from pegasus_jax.sharding import MeshConfig
 from pegasus_jax.text.ids import NEWLINE_ID
+from pegasus_jax.text.vocabulary import cut_and_end
 from tests.decoding.oracle import END
 from tests.decoding.test_decode import uncached, weights_for
 from tests.jobs import run_job
@@ -130,6 +133,45 @@ def test_a_diverged_model_is_reported(summarizer, monkeypatch):
     monkeypatch.setattr(summarizer, "_weights", broken)
     with pytest.raises(RunError, match="not finite"):
         summarizer.summarize(TEXTS[:1])
+    with pytest.raises(RunError, match="not finite"):
+        next(summarizer.stream_ids([np.array([110, END], np.int32)]))
+
+
+def test_what_evaluate_decodes_is_the_same_and_is_counted(summarizer, results, vocabulary, caplog):
+    caplog.set_level("INFO", "pegasus_jax")
+    inputs = [cut_and_end(vocabulary.encode(text), INPUT_LENGTH) for text in TEXTS[:-1]]
+    assert list(summarizer.stream_ids(inputs)) == [result.summary for result in results[:-1]]
+    assert f"{sum(each.unfinished for each in results)} of 19 summaries were ended" in caplog.text
+
+
+def test_a_program_that_has_started_jax_goes_on_only_if_no_host_is_missing(checkpoint, monkeypatch):
+    jax.devices()
+    monkeypatch.setattr(jax.distributed, "initialize", None)  # It must not be called.
+    variables = {"COORDINATOR_ADDRESS": "127.0.0.1:1", "NUM_PROCESSES": "2", "PROCESS_ID": "0"}
+    with monkeypatch.context() as job:
+        for name, value in variables.items():
+            job.setenv(f"JAX_{name}", value)
+        with pytest.raises(UserError, match="JAX has started without the others"):
+            Summarizer(checkpoint)
+    monkeypatch.setattr(hosts, "_in_cluster", lambda: True)  # As on a TPU VM.
+    monkeypatch.setattr(hosts, "_has_tpu_chips", lambda: True)
+    assert Summarizer(checkpoint).decoding == OWN
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "unit", "expected"),
+    [
+        ("a.txt", "", "file", [""]),
+        ("a.txt", "", "line", []),
+        ("a.txt", "One.\n\nTwo.\n", "line", ["One.", "Two."]),
+        ("a.jsonl", "", "file", []),
+        ("a.json", "[]", "file", []),
+        ("a.csv", "id,text\n", "file", []),
+    ],
+)
+def test_only_a_text_file_is_a_document_when_empty(tmp_path, name, content, unit, expected):
+    (tmp_path / name).write_text(content)
+    assert list(read_documents([str(tmp_path / name)], Fields.text(text_unit=unit))) == expected
 
 
 @pytest.mark.parametrize(
@@ -247,3 +289,40 @@ def test_of_several_hosts_only_the_first_needs_the_input(checkpoint, results, tm
     assert (first.status, second.status, second.out) == (2, 2, "")
     assert "On host 0" in second.err
     assert "line 21" in second.err
+
+
+PROGRAM = """
+import json, os, sys
+from pegasus_jax import Summarizer, UserError
+
+host, run, other, texts = int(os.environ["JAX_PROCESS_ID"]), *sys.argv[1:]
+# The first host sees step 1, and the second comes when step 2 is saved.
+found = [Summarizer([run + "/1", run][host], batch_size=8).summarize(json.loads(texts))]
+for name, settings in [
+    (other, {}),
+    (run, {"beam_size": 2, "batch_size": 4, "input_length": 9, "n_best": 2}),
+    (run, {"beam_size": 0}),
+]:
+    try:
+        Summarizer(name, **settings) if host else Summarizer(run)
+    except UserError as error:
+        found.append(str(error))
+print(json.dumps(found))
+"""
+
+
+@pytest.mark.slow
+def test_python_hosts_join_take_one_step_and_must_agree(checkpoint, weights, results, tmp_path):
+    run, other = shutil.copytree(checkpoint, tmp_path / "run"), tmp_path / "other"
+    about, saver = dataclasses.replace(Checkpoint.find(run).about, step=2), Saver()
+    for folder, factor in ((run, -1), (other, 2)):
+        changed = jax.device_put(jax.tree.map(lambda array, by=factor: array * by, weights))
+        saver.save(as_path(folder), {"weights": changed}, about, keep=list)
+        saver.wait()
+    for host in run_job([run, other, json.dumps(TEXTS[:8])], processes=2, program=("-c", PROGRAM)):
+        assert host.status == 0, host.err
+        summaries, *refusals = json.loads(host.out.splitlines()[-1])
+        assert summaries == [result.summary for result in results[:8]]
+        assert "differ in checkpoint." in refusals[0]
+        assert "differ in input_length, batch_size, n_best, beam_size." in refusals[1]
+        assert "--beam-size is 0" in refusals[2]

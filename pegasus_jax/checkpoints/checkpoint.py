@@ -123,7 +123,7 @@ class Checkpoint:
             input_length=source.input_length,
             target_length=source.target_length,
             decoding=source.decoding,
-            decoder_trained=True,
+            decoder_trained=source.decoder_trained,
             origin=[stage | source.origin],
             run={},
         )

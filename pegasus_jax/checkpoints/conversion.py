@@ -15,7 +15,12 @@ from pegasus_jax.checkpoints.foreign.folders import CONFIG_FILE, copy_file
 from pegasus_jax.checkpoints.foreign.generation import GENERATION_FILE, write_generation
 from pegasus_jax.checkpoints.foreign.tokenizer_writing import tokenizer_caveats, write_tokenizer
 from pegasus_jax.checkpoints.foreign.transformers_config import EPSILON, write_config
-from pegasus_jax.checkpoints.foreign.transformers_source import OWN_FORMAT, OWN_KEY
+from pegasus_jax.checkpoints.foreign.transformers_source import (
+    OWN_FORMAT,
+    OWN_KEY,
+    UNTRAINED_KEY,
+    decoder_digest,
+)
 from pegasus_jax.checkpoints.foreign.transformers_weights import write_tensors
 from pegasus_jax.checkpoints.foreign.weight_files import SAFETENSORS_FILE
 from pegasus_jax.checkpoints.saver import Saver
@@ -45,16 +50,18 @@ def export_model(name: paths.PathLike, out: paths.Path) -> list[str]:
     generation = write_generation(about.decoding, about.target_length)
     imported = [stage.get("positions", 0) for stage in about.origin]
     positions = max(about.input_length, about.target_length, generation["max_length"], *imported)
-    own = {"format": OWN_FORMAT, "language": about.language, "target_length": about.target_length}
-    config = write_config(about.model, positions) | {OWN_KEY: own}
     files = write_tokenizer(about.vocabulary, about.input_length)
-    # The config comes last, so that an export that was cut short does not load.
-    for file, content in ((GENERATION_FILE, generation), (CONFIG_FILE, config)):
-        files[file] = json.dumps(content, indent=2).encode() + b"\n"
-
     tensors = write_tensors(jax.device_get(restore_whole(source)), about.model, positions)
     for key in tensors:  # In place, so that each weight is freed once its layers are copied.
         tensors[key] = np.ascontiguousarray(tensors[key])
+
+    own = {"format": OWN_FORMAT, "language": about.language, "target_length": about.target_length}
+    if not about.decoder_trained:
+        own[UNTRAINED_KEY] = decoder_digest(tensors)
+    config = write_config(about.model, positions) | {OWN_KEY: own}
+    # The config comes last, so that an export that was cut short does not load.
+    for file, content in ((GENERATION_FILE, generation), (CONFIG_FILE, config)):
+        files[file] = json.dumps(content, indent=2).encode() + b"\n"
     paths.make_folder(out)
     _save_tensors(tensors, out / SAFETENSORS_FILE)
     for file, data in files.items():

@@ -58,14 +58,14 @@ def _stop_rule(text: str) -> bool | str:
 def open_checkpoint(options: Options) -> tuple["Checkpoint", "RunConfig"]:
     """The checkpoint, and the configuration with its settings where none are given."""
     from pegasus_jax import config, hosts
-    from pegasus_jax.checkpoints.checkpoint import Checkpoint
+    from pegasus_jax.checkpoints.on_hosts import find_on_all_hosts
     from pegasus_jax.compilation_cache import keep_compiled_programs
     from pegasus_jax.training.config import section_values
 
     run = config.load(*flags.gin_inputs(options))
     hosts.connect()
     keep_compiled_programs()
-    checkpoint = Checkpoint.find(options.checkpoint)
+    checkpoint = find_on_all_hosts(options.checkpoint)
     about = checkpoint.about
     own = {
         f"Data.{key}": getattr(about, key) for key in ("language", "input_length", "target_length")

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pegasus_jax import paths
 from pegasus_jax.data.bad_rows import good_rows
 from pegasus_jax.data.files import BadRow, Fields, Row, read_file, read_standard_input
+from pegasus_jax.data.files.detection import is_named_as_records
 from pegasus_jax.data.files.index import is_pipe
 from pegasus_jax.data.files.live import read_live
 from pegasus_jax.decoding.groups import Pause
@@ -42,9 +43,9 @@ def read_documents(sources: Sequence[str], fields: Fields) -> Iterator[str | Pau
         elif source == STANDARD_INPUT:
             yield from _with_pauses(_texts(read_live(sys.stdin.buffer, "standard input", fields)))
         elif is_pipe(path := paths.Path(source)):
-            yield from _with_pauses(_or_empty(_texts(_read_named_pipe(source, fields))))
+            yield from _with_pauses(_file_texts(_read_named_pipe(source, fields), source, fields))
         else:
-            yield from _or_empty(_texts(read_file(path, fields)))
+            yield from _file_texts(read_file(path, fields), source, fields)
 
 
 def _read_named_pipe(name: str, fields: Fields) -> Iterator[Row | BadRow]:
@@ -56,9 +57,11 @@ def _texts(records: Iterator[Row | BadRow]) -> Iterator[str]:
     return (row.values[0] for row in good_rows(records, skip=None))
 
 
-def _or_empty(texts: Iterator[str]) -> Iterator[str]:
-    """An empty file is an empty document, so that the lines still match the files."""
-    yield next(texts, "")
+def _file_texts(records: Iterator[Row | BadRow], name: str, fields: Fields) -> Iterator[str]:
+    """Where a file is a document, an empty one is too, so that the lines still match the files."""
+    texts = _texts(records)
+    if fields.text_unit == "file" and not is_named_as_records(name):
+        yield next(texts, "")
     yield from texts
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import json
 import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -76,26 +77,46 @@ def data_to_score(
 ) -> tuple[DataConfig, str | None]:
     """Settings under which the split means what the user means, given the checkpoint's run."""
     trained = run.get("config", {})
-    same_files = list(data.files) == trained.get("Data.files")
-    if same_files and data.task == trained.get("Data.task"):
+    is_trained_on = _is_data_of(trained, data)
+    if is_trained_on:
         # What that run held out is the only validation data that it never trained on.
         data = dataclasses.replace(
             data,
-            validation_files=tuple(trained["Data.validation_files"]),
+            validation_files=data.validation_files or tuple(trained["Data.validation_files"]),
             held_out_share=trained["Data.held_out_share"],
         )
-        if split == "validation":
-            return data, split
     if not data.files or data.files[0].startswith(TFDS_PREFIX):
         return data, split
-    if same_files:
+    split = split or "test"
+    name = split.partition("[")[0]
+    if name == "validation":
+        own = ", ".join(trained.get("Data.files", ()))
+        require(
+            is_trained_on or bool(data.validation_files),
+            "--data is not the checkpoint's own training files, so what it held out of them is "
+            "unknown. Give the validation files as --data and leave out --split"
+            + (f", or give the files by the paths that its run used: {own}." if own else "."),
+        )
+        return data, split
+    if is_trained_on:
         log.warning(
             "The checkpoint trained on these files. --split validation is what it held out."
         )
-    split = split or "test"
+    elif data.validation_files:
+        log.warning("All of --data is scored. For Data.validation_files, add --split validation.")
     # All of the files are the split, with nothing held out.
-    sources: dict[str, Any] = {data.task or FILES_TASK: {split.partition("[")[0]: data.files}}
+    sources: dict[str, Any] = {data.task or FILES_TASK: {name: data.files}}
     whole = dataclasses.replace(
         data, files=(), validation_files=(), held_out_share=0.0, sources=sources
     )
     return whole, split
+
+
+def _is_data_of(trained: Mapping[str, Any], data: DataConfig) -> bool:
+    """Whether the run with these settings read this data."""
+    if list(data.files) != trained.get("Data.files"):
+        return False
+    sources = json.loads(json.dumps(data.sources))  # As the run stored its own.
+    return bool(data.files) or (
+        data.task == trained["Data.task"] and sources.items() <= trained["Data.sources"].items()
+    )

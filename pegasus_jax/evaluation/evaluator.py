@@ -62,8 +62,7 @@ def evaluate(
             "The hosts read different examples. Give them the same files, and a task whose "
             "order is fixed.",
         )
-        if folder:
-            hosts.from_first(lambda: paths.make_folder(folder))
+        hosts.from_first(lambda: paths.make_folder(folder) if folder else None)
         if references == "cut":
             decode = about.vocabulary.decode
             cases = [
@@ -117,9 +116,7 @@ def _predict(
         case = cases[len(rows)]
         rows.append(Prediction(case.index, summary, case.reference, case.document))
 
-    for summary in hosts.from_first(
-        lambda: saved.resume([c.index for c in cases]) if saved else []
-    ):
+    for summary in hosts.from_first(lambda: saved.resume(cases) if saved else []):
         add(summary)
     done = len(rows)
 

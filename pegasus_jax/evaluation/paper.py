@@ -61,6 +61,16 @@ _SCORES = {
         "57.20/39.56/45.80 57.31/40.19/45.82 59.67/41.58/47.59"
     ),
 }
+# Tokens in a document and in a summary, as in gin/tasks.
+_LENGTHS = {
+    "xsum": (512, 64),
+    "cnn_dailymail": (1024, 128),
+    "gigaword": (128, 32),
+    "wikihow": (512, 256),
+    "aeslc": (512, 32),
+    **dict.fromkeys(("newsroom", "reddit_tifu"), (512, 128)),
+    **dict.fromkeys(("multi_news", "big_patent", "arxiv", "pubmed", "billsum"), (1024, 256)),
+}
 # What sets the last system's data apart from that of the others.
 _CHANGED_DATA = {"wikihow": "kept its newlines", "big_patent": "kept its capital letters"}
 
@@ -87,7 +97,8 @@ def footnote(task: str) -> str:
 
 def caveats(setup: Setup, language: str) -> list[str]:
     """Each way in which an evaluation was not measured as the paper's were."""
-    beam = setup.decoding["beam_size"]
+    decoding, (inputs, targets) = setup.decoding, _LENGTHS[setup.task]
+    beam, longest = decoding["beam_size"], decoding["max_length"]
     found = {
         f"It is on the split {setup.split}; the paper's are on test.": setup.split != "test",
         f"It covers only the first {setup.examples:,} examples.": setup.limit is not None,
@@ -97,5 +108,18 @@ def caveats(setup: Setup, language: str) -> list[str]:
         "(--references cut).": setup.references != "cut",
         f"Its ROUGE is for the language {language}, without stemming.": language != "en",
         f"It has a beam of {beam}; the paper's has 8.": beam != 8,
+        "Its beam search has Transformers' length penalty, not the paper's "
+        "(--length-penalty paper).": beam > 1 and decoding["length_penalty"] != "paper",
+        "It sets a minimum length or blocks repeated n-grams.": bool(
+            decoding["min_length"] or decoding["no_repeat_ngram_size"]
+        ),
+        f"Its input length is {setup.input_length:,} tokens; the task's is {inputs:,}.": (
+            setup.input_length != inputs
+        ),
+        f"Its summaries have at most {longest} tokens; the task's target length is {targets}.": (
+            longest != targets
+        ),
+        f"Its references are cut to {setup.target_length} tokens; the task's target length is "
+        f"{targets}.": setup.references == "cut" and setup.target_length != targets,
     }
     return [caveat for caveat, applies in found.items() if applies]

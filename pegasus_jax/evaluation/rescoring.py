@@ -23,13 +23,17 @@ def score_file(name: paths.PathLike, language: str | None = None) -> Scored:
     language = language or (setup.language if setup else "en")
     if setup:
         rows, path = results.read_predictions(folder), folder / results.PREDICTIONS
-        if results.digest_rows(rows) == setup.rows:
+        if rows and results.digest_rows(rows) == setup.rows:
             return score_rows(rows, language, setup)
-        log.warning(
-            "%s is not the %d rows of its evaluation: it is unfinished, or was edited. The same "
-            "`evaluate` command finishes it.",
-            *(path, setup.examples),
-        )
+        if rows is not None and len(rows) < setup.examples:
+            progress = (
+                f"{path} has {len(rows):,} of its {setup.examples:,} rows. If the evaluation is "
+                "unfinished, the same `evaluate` command finishes it."
+            )
+            require(bool(rows), progress)
+            log.warning("%s", progress)
+            return score_rows(rows, language)
+        log.warning("%s was edited, so it is scored as any other file is.", path)
     texts = [row for file in paths.expand([path if setup else name]) for row in _read(file)]
     require(bool(texts), f"{name} has no rows. Give it a prediction and a reference in each.")
     rows = [Prediction(index, *row) for index, row in enumerate(texts)]

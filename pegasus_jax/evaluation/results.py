@@ -18,6 +18,7 @@ FORMAT = 1
 SETUP, PREDICTIONS = "evaluation.json", "predictions.jsonl"
 SCORES, REPORT = "scores.json", "report.html"
 _SECONDS_BETWEEN_UPLOADS = 20.0  # Cloud Storage cannot append, so each save sends the whole file.
+_LINE_START = b'{"index": '
 _REMEDY = "Choose another --out, or pass --overwrite to replace them."
 
 
@@ -102,16 +103,27 @@ def read_setup(folder: paths.Path) -> Setup | None:
     return None
 
 
-def read_predictions(folder: paths.Path) -> list[Prediction]:
-    """The saved rows, up to the first that is torn or damaged."""
-    rows = []
-    with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
-        for line in paths.read_bytes(folder / PREDICTIONS).split(b"\n"):
-            row = Prediction(**json.loads(line))
-            if not isinstance(row.prediction, str):
-                break
-            rows.append(row)
-    return rows
+def read_predictions(folder: paths.Path) -> list[Prediction] | None:
+    """The saved rows, but for a last line that a kill tore. None if it is not as we write it."""
+    try:
+        *lines, last = paths.read_bytes(folder / PREDICTIONS).split(b"\n")
+    except FileNotFoundError:
+        return []
+    try:
+        lines += [] if _is_torn(last) else [last]
+        rows = [Prediction(**json.loads(line)) for line in lines if line.strip()]
+    except (ValueError, TypeError):
+        return None
+    texts = (text for row in rows for text in (row.prediction, row.reference, row.document))
+    return rows if all(isinstance(text, str) for text in texts) else None
+
+
+def _is_torn(line: bytes) -> bool:
+    try:
+        json.loads(line)
+    except ValueError:  # After a power cut, a file may end in zeros.
+        return _LINE_START.startswith(line.rstrip(b"\0")[: len(_LINE_START)])
+    return False
 
 
 class Results:
@@ -122,20 +134,34 @@ class Results:
         self._saved_rows: int | None = None
         self._saved_at = -float("inf")
 
-    def resume(self, indices: Sequence[int]) -> list[str]:
+    def resume(self, examples: Sequence[Any]) -> list[str]:
         """The predictions that an earlier start left for the first of these examples."""
         if not self._holds_ours():
             return []
-        done = []
-        for index, row in zip(indices, read_predictions(self._folder), strict=False):
-            if row.index != index:
-                break
-            done.append(row.prediction)
+        rows = read_predictions(self._folder)
+        if rows is None or self._are_edited(rows, examples):
+            require(
+                self._overwrite,
+                f"{self._folder / PREDICTIONS} was edited or damaged, and going on would replace "
+                "it. Choose another --out, or pass --overwrite to decode it all again.",
+            )
+            return []
         log.info(
             "%s holds %d of the %d predictions already. They are kept, and all are scored anew.",
-            *(self._folder, len(done), len(indices)),
+            *(self._folder, len(rows), len(examples)),
         )
-        return done
+        return [row.prediction for row in rows]
+
+    def _are_edited(self, rows: Sequence[Prediction], examples: Sequence[Any]) -> bool:
+        earlier = read_setup(self._folder) or self._setup
+        if len(rows) >= earlier.examples:
+            return digest_rows(rows) != earlier.rows
+        same_references = earlier.rows == self._setup.rows  # Not after another --references.
+        return any(
+            (row.index, row.document) != (example.index, example.document)
+            or (same_references and row.reference != example.reference)
+            for row, example in zip(rows, examples, strict=False)
+        )
 
     def save(self, rows: Sequence[Prediction], *, now: bool = False) -> None:
         """Given all rows so far. Cloud Storage gets them only so often, unless `now`."""

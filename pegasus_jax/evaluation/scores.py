@@ -58,10 +58,12 @@ def score_rows(rows: Sequence[Prediction], language: str, setup: Setup | None = 
         },
         "bleu": signature,
     }
+    rouge.warn_of_spelled_tokens([*predictions, *references])
     if _share_with_lines(references) > 0.5 and not _share_with_lines(predictions):
         log.warning(
             "Most references have several lines and no prediction does. ROUGE-Lsum takes lines "
-            "as sentences, so it is lower than with each predicted sentence on its own line."
+            "as sentences, so it is lower than with each predicted sentence on its own line. "
+            "A list of references is read as the lines of one: give one reference to a row."
         )
     return Scored(rows, setup, f1, scores)
 

@@ -20,6 +20,10 @@ ROUGE_TYPES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 MAX_WORD_PAIRS = 25_000_000  # ROUGE-L fills a table with a cell for each.
 
 _OTHER_LETTER = regex.compile(r"[\p{L}--[a-zA-Z]]", regex.VERSION1)
+_SPELLED_TOKENS = {
+    "<n>": "Transformers' PEGASUS writes it for a newline, so replace it with one",
+    **dict.fromkeys(("</s>", "<pad>"), "Remove it, or decode with skip_special_tokens=True"),
+}
 
 Words = list[str]
 
@@ -34,6 +38,7 @@ def score(
     """
     scores = mean_scores(f1_per_example(predictions, references, language))
     warn_of_ignored_letters([*predictions, *references], language)
+    warn_of_spelled_tokens([*predictions, *references])
     return scores
 
 
@@ -98,6 +103,15 @@ def warn_of_ignored_letters(texts: Iterable[str], language: str) -> int:
             *(f"{lost.total():,}", ", ".join(letter for letter, _ in lost.most_common(3))),
         )
     return lost.total()
+
+
+def warn_of_spelled_tokens(texts: Sequence[str]) -> None:
+    for token, remedy in _SPELLED_TOKENS.items():
+        if count := sum(token in text for text in texts):
+            log.warning(
+                '%s of the texts hold %s, which is scored as the word "%s". %s.',
+                *(f"{count:,}", token, token.strip("</>"), remedy),
+            )
 
 
 class _AlreadySplit(tokenizers.Tokenizer):

@@ -15,7 +15,14 @@ from pegasus_jax.checkpoints.foreign.generation import read_generation, write_ge
 from pegasus_jax.decoding.config import DecodingConfig
 from pegasus_jax.errors import UserError
 from pegasus_jax.summarizer import Summarizer
-from tests.checkpoints.foreign import random_ids, save_ours, save_peer, small_peer, weights_at
+from tests.checkpoints.foreign import (
+    copy_without,
+    random_ids,
+    save_ours,
+    save_peer,
+    small_peer,
+    weights_at,
+)
 from tests.checkpoints.peers import transformers_logits
 from tests.model import reference
 from tests.model.support import BIASED, MODEL, RELEASED, random_weights
@@ -71,6 +78,17 @@ def test_export_says_what_is_not_exact(export):
     notes = export(RELEASED, decoder_trained=False)[2]
     for words in ("newlines", "length penalty", "epsilon", "untied", "frequencies", "MLM"):
         assert words in notes
+
+
+def test_an_untrained_decoder_comes_back_as_such_until_transformers_trains_it(export, tmp_path):
+    export(MODEL, decoder_trained=False)
+    out = tmp_path / "out"
+    assert not Checkpoint.find(out).about.decoder_trained
+    peer = transformers.AutoModelForSeq2SeqLM.from_pretrained(out)
+    for name, step in (("saved", 0), ("trained", 0.01)):
+        peer.model.decoder.layers[0].self_attn.q_proj.weight.data += step
+        peer.save_pretrained(copy_without(out, tmp_path / name, "model.safetensors"))
+        assert Checkpoint.find(tmp_path / name).about.decoder_trained == (name == "trained")
 
 
 def test_export_is_quiet_about_the_rest_and_overwrites_nothing(export, command, tmp_path):

@@ -1,5 +1,6 @@
 """What is saved, resumed and refused. An echo stands in for the model, except in slow tests."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -8,11 +9,12 @@ import types
 
 import pytest
 
-from pegasus_jax import UserError, paths
+from pegasus_jax import UserError, config, paths
 from pegasus_jax.checkpoints.checkpoint import Checkpoint
 from pegasus_jax.data.config import DataConfig
+from pegasus_jax.data.hashing import stable_uniform
 from pegasus_jax.decoding.config import DecodingConfig
-from pegasus_jax.evaluation import plots, results
+from pegasus_jax.evaluation import paper, plots, results
 from pegasus_jax.evaluation.evaluator import evaluate
 from pegasus_jax.evaluation.rescoring import score_file
 from tests.jobs import run_job
@@ -53,8 +55,8 @@ def run(tmp_path, monkeypatch):
 
     def start(model=None, rows=ROWS, checkpoint=CHECKPOINT, data=(), out="out", **options):
         files = (write_rows(tmp_path / "test.jsonl", rows),)
-        config = DataConfig(**{"files": files, **dict(data)})
-        return evaluate(checkpoint, lambda: model or Echo(), config, out=tmp_path / out, **options)
+        given = DataConfig(**{"files": files, **dict(data)})
+        return evaluate(checkpoint, lambda: model or Echo(), given, out=tmp_path / out, **options)
 
     return start
 
@@ -80,7 +82,8 @@ def test_rows_are_saved_before_more_are_decoded(run, tmp_path):
         (lambda saved: saved[:-20], 5),
         (lambda saved: saved + b'{"index": 6, "prediction": "\xe4\xbb', 4),
         (lambda saved: saved + bytes(50), 4),
-        (lambda saved: saved.replace(b'"index": 2', b'"index": 1'), 8),
+        (lambda saved: saved + b'{"ind', 4),
+        (lambda saved: saved.replace(b"\n", b"\r\n"), 4),
     ],
 )
 def test_an_interrupted_evaluation_ends_with_the_same_files(run, tmp_path, damage, left):
@@ -94,6 +97,79 @@ def test_an_interrupted_evaluation_ends_with_the_same_files(run, tmp_path, damag
     run(third := Echo())
     assert second.seen + third.seen == left
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("limit", [6, None], ids=["finished", "unfinished"])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda saved: saved.replace(b"}\n", b', "rating": 5}\n'),
+        lambda saved: saved[:-2] + b', "rating": 5}',
+        lambda saved: saved.replace(b'"index": 2', b'"index": 1'),
+        lambda saved: saved.replace(b'"reference": "The', b'"reference": "A', 1),
+        lambda saved: saved.partition(b"\n")[2],
+        lambda saved: saved.replace(b"}\n", b"\n", 1),
+        lambda saved: saved + b"my note",
+        lambda saved: saved.decode().encode("utf-16"),
+    ],
+)
+def test_edited_predictions_are_replaced_only_with_overwrite(run, tmp_path, edit, limit):
+    with contextlib.suppress(KeyboardInterrupt):
+        run(Echo(interrupt_at(6)), limit=limit)
+    file = tmp_path / "out" / "predictions.jsonl"
+    file.write_bytes(edit(saved := file.read_bytes()))
+    before = contents(tmp_path / "out")
+    with pytest.raises(UserError, match=r"was edited.*--overwrite"):
+        run(limit=limit)
+    assert contents(tmp_path / "out") == before
+    run(model := Echo(), limit=limit, overwrite=True)
+    assert model.seen == (limit or 10)
+    assert file.read_bytes().startswith(saved)
+
+
+def test_score_reads_edited_predictions_and_does_not_send_them_to_evaluate(run, tmp_path, caplog):
+    scores, file = run(), tmp_path / "out" / "predictions.jsonl"
+    write_rows(file, [row | {"rating": 5} for row in read_rows(file)])
+    assert score_file(tmp_path / "out").scores["rouge1"] == scores["rouge1"]
+    assert "was edited" in caplog.text
+    assert "`evaluate`" not in caplog.text
+
+
+def trained_with(**data):
+    values = dataclasses.replace(config.load(), data=DataConfig(**data)).values()
+    about = dataclasses.replace(CHECKPOINT.about, run={"config": values} if data else {})
+    return dataclasses.replace(CHECKPOINT, about=about)
+
+
+@pytest.mark.parametrize("task", [None, "xsum"])
+def test_validation_is_what_the_run_held_out_with_or_without_a_slice(run, tmp_path, task):
+    rows = pairs(40)
+    own = trained_with(files=(str(tmp_path / "test.jsonl"),), held_out_share=0.3, task=task)
+    documents = [row["document"] for row in rows]
+    held_out = [text for text in documents if stable_uniform("held out", text) < 0.3]
+    assert held_out[:3] != documents[:3]
+    for split, expected in (("validation", held_out), ("validation[:3]", held_out[:3])):
+        run(rows=rows, checkpoint=own, split=split, overwrite=True)
+        saved = read_rows(tmp_path / "out" / "predictions.jsonl")
+        assert [row["document"] for row in saved] == expected
+
+
+@pytest.mark.parametrize("split", ["validation", "validation[:100]"])
+def test_validation_of_other_files_is_refused_unless_it_is_given(run, tmp_path, split):
+    moved, imported = trained_with(files=("/old/train.jsonl",)), trained_with()
+    for checkpoint, remedy in ((moved, "/old/train.jsonl"), (imported, "leave out --split")):
+        with pytest.raises(UserError, match=remedy):
+            run(checkpoint=checkpoint, split=split)
+    given = {"validation_files": (write_rows(tmp_path / "given.jsonl", pairs(3, seed=1)),)}
+    own = trained_with(files=(str(tmp_path / "test.jsonl"),), validation_files=("/old/v.jsonl",))
+    for checkpoint in (moved, imported, own):
+        assert run(checkpoint=checkpoint, split=split, data=given)["examples"] == 3
+
+
+def test_a_run_on_other_sources_does_not_lend_its_validation_files(run, tmp_path):
+    files = {"validation": write_rows(tmp_path / "given.jsonl", pairs(3, seed=1))}
+    other = trained_with(sources={"a": "/old/a.jsonl"}, validation_files=("/old/v.jsonl",))
+    assert run(checkpoint=other, data={"files": (), "sources": {"b": files}})["examples"] == 3
 
 
 def test_cloud_storage_is_written_seldom_but_at_an_interruption(run, tmp_path, monkeypatch):
@@ -114,6 +190,8 @@ def test_cloud_storage_is_written_seldom_but_at_an_interruption(run, tmp_path, m
 def test_an_unfinished_evaluation_is_scored_with_a_warning(run, tmp_path, caplog):
     with pytest.raises(KeyboardInterrupt):
         run(Echo(interrupt_at(6)))
+    with (tmp_path / "out" / "predictions.jsonl").open("a") as file:
+        file.write('{"index": 6, "predic')
     assert score_file(tmp_path / "out").scores["examples"] == 6
     assert "unfinished" in caplog.text
 
@@ -194,6 +272,35 @@ def test_the_papers_rows_come_with_its_tasks_only(run, tmp_path):
     assert all(caveat in page for caveat in ("first 4 examples", "from files", "are raw"))
     run(out="own")
     assert "In the paper" not in (tmp_path / "own" / "report.html").read_text()
+
+
+def test_only_the_papers_own_settings_have_no_caveat(run, tmp_path):
+    run()
+    ours = results.read_setup(paths.as_path(tmp_path / "out"))
+
+    def caveats(task, decoding=(), **changes):
+        recipe = config.load([f"tasks/{task}.gin"]).data
+        search = ours.decoding | {"beam_size": 8, "max_length": recipe.target_length}
+        facts = {
+            "task": task,
+            "files": [],
+            "references": "cut",
+            "decoding": search | dict(decoding),
+        }
+        facts |= {"input_length": recipe.input_length, "target_length": recipe.target_length}
+        return paper.caveats(dataclasses.replace(ours, **facts | changes), "en")
+
+    recipes = list((paths.as_path(__file__).parents[2] / "gin" / "tasks").glob("*.gin"))
+    assert [caveats(file.stem) for file in recipes] == [[]] * 12
+    for change, words in (
+        ({"decoding": {"length_penalty": "transformers"}}, "Transformers' length penalty"),
+        ({"decoding": {"no_repeat_ngram_size": 3}}, "repeated n-grams"),
+        ({"decoding": {"max_length": 32}}, "at most 32 tokens; the task's target length is 64"),
+        ({"input_length": 1024}, "1,024 tokens; the task's is 512"),
+        ({"target_length": 128}, "cut to 128 tokens"),
+    ):
+        (caveat,) = caveats("xsum", **change)
+        assert words in caveat
 
 
 def test_a_tasks_own_metrics_and_their_failure(run, tmp_path, caplog):

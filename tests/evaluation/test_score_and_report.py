@@ -7,9 +7,10 @@ import pytest
 
 from pegasus_jax.evaluation import paper, plots, report
 from pegasus_jax.evaluation.marks import mark_copies
+from pegasus_jax.evaluation.rescoring import score_file
 from pegasus_jax.evaluation.results import Prediction
 from pegasus_jax.evaluation.scores import score_rows
-from tests.texts import documents, write_rows
+from tests.texts import documents, read_rows, write_rows
 
 TYPES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 
@@ -65,7 +66,41 @@ def test_other_scripts(command, tmp_path, text, language):
     for code in (language, "und"):
         result = command("score", file, "--language", code, "--json")
         assert {result.json[name] for name in TYPES} == {100}
+        assert result.json["bleu"] == pytest.approx(100)
         assert (result.json["coverage"], result.json["lead"]["rouge2"], result.err) == (1, 100, "")
+
+
+def test_transformers_spelling_of_a_newline_is_named(command, tmp_path):
+    row = {"prediction": "Cats run.<n>Dogs sit.", "reference": "Cats run. Dogs sit."}
+    warning = command("score", write_rows(tmp_path / "a.jsonl", [row])).err
+    assert '<n>, which is scored as the word "n"' in warning
+    assert "replace it" in warning
+
+
+def test_a_list_of_references_gets_a_warning(command, tmp_path):
+    row = {"prediction": "Cats run.", "reference": ["Cats run.", "The cats are running."]}
+    assert "one reference to a row" in command("score", write_rows(tmp_path / "a.jsonl", [row])).err
+
+
+@pytest.mark.parametrize(
+    ("system", "known", "rounding"),
+    [("simcls", [47.379, 24.499, 39.305], 5e-4), ("bart", [44.34, 20.91, 35.24], 5e-3)],
+)
+@pytest.mark.slow
+def test_known_values(command, real_data, system, known, rounding):
+    scores = command("score", real_data / "scored" / f"{system}_xsum_test.jsonl.gz", "--json").json
+    assert [scores[name] for name in TYPES[:3]] == pytest.approx(known, abs=rounding)
+
+
+@pytest.mark.slow
+def test_each_unstemmed_row_has_its_published_value(real_data, tmp_path):
+    rows = read_rows(real_data / "scored" / "bart_xsum_test.jsonl.gz")
+    for row in rows:  # The publishers' scorer took other letters for spaces. The mode und does not.
+        for name in ("prediction", "reference"):
+            row[name] = re.sub(r"[^\x00-\x7f]", " ", row[name].lower())
+    f1 = score_file(write_rows(tmp_path / "a.jsonl", rows), "und").f1
+    for name in ("rouge2", "rougeL"):
+        assert f1[name] == pytest.approx([row[f"published_{name}"] for row in rows], abs=1e-9)
 
 
 def test_the_lead_is_as_long_as_the_references():

@@ -69,6 +69,14 @@ def test_bleu_is_sacrebleus():
 )
 def test_bleu_of_identical_texts_in_other_scripts(text, language):
     assert corpus_bleu([text], [text], language)[0] == pytest.approx(100)
+    assert corpus_bleu([text], [text], "und")[0] == pytest.approx(100)
+
+
+def test_bleu_for_any_language_counts_chinese_as_sacrebleu_does_and_says_so():
+    prediction, reference = "今天下雨 cats run 明天天晴", "今天下雨了 cats run 后天天晴"
+    value, signature = corpus_bleu([prediction], [reference], "und")
+    assert 0 < value == sacrebleu.corpus_bleu([prediction], [[reference]], tokenize="zh").score < 99
+    assert signature.endswith("|unspaced:char")
 
 
 def test_the_interval_is_seeded_and_as_wide_as_theory_says():

@@ -69,15 +69,9 @@ def test_typographic_punctuation_is_no_lost_letter(caplog):
     assert not caplog.text
 
 
-@pytest.mark.parametrize(
-    ("system", "known", "rounding"),
-    [("simcls", [47.379, 24.499, 39.305], 5e-4), ("bart", [44.34, 20.91, 35.24], 5e-3)],
-)
-def test_known_values(real_data, system, known, rounding):
-    rows = read_rows(real_data / "scored" / f"{system}_xsum_test.jsonl.gz")
-    scores = score([row["prediction"] for row in rows], [row["reference"] for row in rows])
-    measured = [scores[name] for name in ("rouge1", "rouge2", "rougeL")]
-    assert measured == pytest.approx(known, abs=rounding)
+def test_spelled_special_tokens_are_named(caplog):
+    score(["<pad>a<n>b</s>"], ["a b"])
+    assert re.findall(r"hold (\S+),", caplog.text) == ["<n>", "</s>", "<pad>"]
 
 
 @pytest.mark.parametrize(

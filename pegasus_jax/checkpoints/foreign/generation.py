@@ -23,9 +23,10 @@ _WITHOUT_COUNTERPART: dict[str, Any] = {
     **dict.fromkeys(("bad_words_ids", "force_words_ids", "sequence_bias", "constraints"), None),
     **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "forced_decoder_ids"), None),
     **dict.fromkeys(("forced_bos_token_id", "exponential_decay_length_penalty"), None),
-    **dict.fromkeys(("stop_strings", "watermarking_config", "dola_layers"), None),
+    **dict.fromkeys(("stop_strings", "watermarking_config", "dola_layers", "max_time"), None),
     **dict.fromkeys(("renormalize_logits", "token_healing"), False),
-    "num_beam_groups": 1,
+    **dict.fromkeys(("num_beam_groups", "num_return_sequences"), 1),
+    "force_bos_token_to_be_generated": False,
 }
 _SAMPLING_WITHOUT_COUNTERPART: dict[str, Any] = {
     **dict.fromkeys(("min_p", "epsilon_cutoff", "eta_cutoff"), 0),
@@ -57,7 +58,7 @@ def read_generation(settings: Mapping[str, Any], file: str) -> DecodingConfig:
         )
     most = given.get("max_new_tokens", given["max_length"] - 1 if "max_length" in given else None)
     least = given["min_new_tokens"] + 1 if "min_new_tokens" in given else given.get("min_length", 0)
-    sampling = {"temperature": 1.0, "top_k": 50, "top_p": 1.0} if samples else {}
+    sampling: dict[str, Any] = {"temperature": 1.0, "top_k": 50, "top_p": 1.0} if samples else {}
     try:
         return DecodingConfig(
             beam_size=given.get("num_beams", 1),

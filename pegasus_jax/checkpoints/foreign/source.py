@@ -31,6 +31,7 @@ class Source:
     language: str = "en"
     input_length: int = INPUT_LENGTH
     target_length: int = TARGET_LENGTH
+    decoder_trained: bool = True
 
     def read_weight(self, name: str) -> np.ndarray:
         with naming(self.folder):

@@ -1,10 +1,14 @@
 """Opens a model in Transformers' format."""
 
+import hashlib
 from typing import Any
+
+import numpy as np
 
 from pegasus_jax.checkpoints.foreign.folders import CONFIG_FILE, Folder
 from pegasus_jax.checkpoints.foreign.generation import GENERATION_FILE, read_generation
 from pegasus_jax.checkpoints.foreign.source import TARGET_LENGTH, Source, check_vocabulary
+from pegasus_jax.checkpoints.foreign.tensors import Tensors
 from pegasus_jax.checkpoints.foreign.tokenizer_reading import SETTINGS_FILE, read_tokenizer
 from pegasus_jax.checkpoints.foreign.transformers_config import read_config, read_positions
 from pegasus_jax.checkpoints.foreign.transformers_weights import read_tensors
@@ -15,6 +19,8 @@ from pegasus_jax.text.words import language_code
 
 # The key in config.json under which export keeps what Transformers has no place for.
 OWN_KEY, OWN_FORMAT = "pegasus_jax", 1
+# After MLM alone, the decoder's digest. A mere flag would outlive fine-tuning in Transformers.
+UNTRAINED_KEY = "untrained_decoder"
 
 
 def open_transformers(folder: Folder) -> Source:
@@ -47,7 +53,15 @@ def open_transformers(folder: Folder) -> Source:
         language=language_code(own.get("language", "en")),
         input_length=min(longest_input, positions) if is_whole(longest_input, 2) else positions,
         target_length=own.get("target_length", min(longest_target, positions)),
+        decoder_trained=UNTRAINED_KEY not in own or own[UNTRAINED_KEY] != decoder_digest(tensors),
     )
+
+
+def decoder_digest(tensors: Tensors) -> str:
+    sha = hashlib.sha256()
+    for name in sorted(name for name in tensors if name.startswith("model.decoder.layers.")):
+        sha.update(np.asarray(tensors[name], np.float32).tobytes())
+    return sha.hexdigest()
 
 
 def _own_facts(config: dict[str, Any]) -> dict[str, Any]:

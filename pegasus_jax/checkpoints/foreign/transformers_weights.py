@@ -1,9 +1,7 @@
 """Our weights to and from the tensors of Transformers' PegasusForConditionalGeneration."""
 
 import dataclasses
-import functools
 import logging
-import operator
 from collections.abc import Mapping
 from typing import Any, get_args
 
@@ -43,7 +41,9 @@ def write_tensors(
     tensors: dict[str, np.ndarray] = {}
     for name, place in _layout(_with_biases(model)).items():
         if name in present:
-            weight = functools.reduce(operator.getitem, name.split("/"), weights)
+            weight: Any = weights
+            for key in name.split("/"):
+                weight = weight[key]
             tensors |= scatter_weight(place, np.asarray(weight))
         else:
             tensors |= {each: np.zeros(place.shape, np.float32) for each in place.names}

@@ -59,9 +59,17 @@ def detect(source: Source, fields: Fields) -> tuple[Detected, bool]:
     return _detect_text_format(source, fields), encoding is not None
 
 
+def is_named_as_records(name: str) -> bool:
+    return _extension(name) in (*_JSON_EXTENSIONS, *_TABLE_EXTENSIONS, *_BINARY_EXTENSIONS)
+
+
+def _extension(name: str) -> str:
+    match = _EXTENSION.search(os.path.basename(name).lower())
+    return match[1] if match else ""
+
+
 def _detect_text_format(source: Source, fields: Fields) -> Detected:
-    match = _EXTENSION.search(os.path.basename(source.name).lower())
-    extension = match[1] if match else ""
+    extension = _extension(source.name)
     head = next(source.chunks(0), b"")
     start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
     head = head[start:]

@@ -13,7 +13,7 @@ from pegasus_jax.data.files.fields import Fields, to_texts
 from pegasus_jax.data.files.formats import Detected
 from pegasus_jax.data.files.json_files import JsonLines
 from pegasus_jax.data.files.plain_text import PlainText
-from pegasus_jax.data.files.reading import _read_pipe
+from pegasus_jax.data.files.reading import read_pipe
 from pegasus_jax.data.files.records import MAX_RECORD_BYTES, BadRow, Row, Unreadable
 from pegasus_jax.data.files.source import BLANKS, Source
 from pegasus_jax.data.files.tables import detect_table
@@ -45,7 +45,7 @@ def read_live(pipe: Any, name: str, fields: Fields) -> Iterator[Row | BadRow]:
     whole: Any = _Replay(bytes(head), pipe)
     found = _format_by_lines(bytes(head), name, fields)
     if not found:
-        yield from _read_pipe(whole, name, fields)
+        yield from read_pipe(whole, name, fields)
         return
     layout, census = found.format, EncodingCensus()
     for record in layout.split(Source(name, whole, 0), found.offset, found.line):

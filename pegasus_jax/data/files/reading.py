@@ -31,17 +31,17 @@ def read_file(path: Path, fields: Fields) -> Iterator[Row | BadRow]:
     """Every record of a file or pipe. Damage to the file as a whole is raised before the first."""
     if is_pipe(path):
         with path.open("rb") as pipe:
-            yield from _read_pipe(pipe, str(path), fields)
+            yield from read_pipe(pipe, str(path), fields)
     else:
         with open_source(path, str(path)) as source:
             yield from _read_source(source, fields)
 
 
 def read_standard_input(fields: Fields) -> Iterator[Row | BadRow]:
-    return _read_pipe(sys.stdin.buffer, "standard input", fields)
+    return read_pipe(sys.stdin.buffer, "standard input", fields)
 
 
-def _read_pipe(pipe: IO[Any], name: str, fields: Fields) -> Iterator[Row | BadRow]:
+def read_pipe(pipe: IO[Any], name: str, fields: Fields) -> Iterator[Row | BadRow]:
     # The encoding may show only in the last byte, and a pipe cannot be read twice.
     with tempfile.NamedTemporaryFile() as copy:
         shutil.copyfileobj(pipe, copy)
