@@ -2,37 +2,46 @@ PYTHON ?= python3
 # The device to install JAX for: empty for CPU, or tpu or gpu.
 ACCELERATOR ?=
 BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock --editable
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: install demo test test-slow test-all lint lock
+.PHONY: install demo test test-slow test-all lint bench lock
 
 install: .venv/installed$(ACCELERATOR)
 
 .venv/installed$(ACCELERATOR): setup.py requirements.lock
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("pegasus-jax needs Python 3.11 or 3.12. Name one: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable '.[dev$(ACCELERATOR:%=,%)]'
+	$(INSTALL) '.[plan,beam$(ACCELERATOR:%=,%)]'
+	touch $@
+
+# PyTorch is large, so only the targets that compare with it install it.
+.venv/with-%: .venv/installed$(ACCELERATOR)
+	$(INSTALL) '.[$*]'
 	touch $@
 
 demo: install
 	$(BIN)/pegasus-jax demo
 
-test: install
+test: .venv/with-dev
 	$(PYTEST) -n 2 --dist loadfile -m 'not slow and not full'
 
-test-slow: install
+test-slow: .venv/with-dev
 	$(PYTEST) -n 2 -m 'slow and not full'
 
-test-all: install
+test-all: .venv/with-dev
 	$(PYTEST)
 
-lint: install
+lint: .venv/with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	@command -v shellcheck >/dev/null || { echo "make lint needs shellcheck for launch/*.sh. Install it, as with: apt-get install shellcheck" >&2; exit 1; }
 	shellcheck launch/*.sh .ci/run
+
+bench: .venv/with-dev .venv/with-bench
+	$(BIN)/python -m benchmarks $(CASES)
 
 # Needs uv. One lock serves Python 3.11 and 3.12, through markers.
 lock:

@@ -48,7 +48,7 @@ setup(
         "sacrebleu>=2.4",
         "safetensors>=0.5",
         "scipy>=1.15",
-        "sentencepiece>=0.2.3",
+        "sentencepiece>=0.2.2,!=0.2.3",  # 0.2.3 needs protobuf 7, and Beam holds it at 6.
         "sentencex>=1.0.32",
         "seqio>=0.0.20",
         "stopwordsiso>=0.6",
@@ -56,6 +56,7 @@ setup(
         "tensorflow>=2.22",
         "tensorflow-datasets>=4.9.10",
         "tensorflow-text>=2.22",
+        "tokenizers>=0.21",
         "tqdm>=4.66",
     ],
     extras_require={
@@ -63,7 +64,10 @@ setup(
         "gpu": ["jax[cuda12]"],
         # The TPU compiler, for `plan`. It is built for this platform only.
         "plan": ["jax[tpu]; sys_platform == 'linux' and platform_machine == 'x86_64'"],
+        "beam": ["apache-beam>=2.70"],
+        "bench": ["ctranslate2>=4.6"],
         "dev": [
+            "apache-beam>=2.70",
             "import-linter",
             "mypy",
             "pytest",

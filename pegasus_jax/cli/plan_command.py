@@ -28,7 +28,7 @@ def plan(options: Options) -> None:
 
     run = config.load(*flags.gin_inputs(options))
     if run.hardware.tpu:
-        log.info("Compiling for %s. This takes a minute or two.", run.hardware.tpu)
+        log.info("Compiling for %s. This can take a few minutes.", run.hardware.tpu)
     facts = planning.plan(options.stage, run)
     if facts["mesh"]["fsdp"] > 1 and facts["unsharded_share"] > _MOST_UNSHARDED:
         log.warning(
@@ -65,7 +65,8 @@ def _in_words(facts: dict[str, Any]) -> dict[str, str]:
         f"{kind} {size / 1e6:,.0f}" for kind, size in facts["collective_bytes"].items()
     )
     hiding = "compute can hide" if facts["compute_can_hide_collectives"] else "compute CANNOT hide"
-    unit = "packed rows" if facts["packed"] else "documents"
+    packing = ", times the documents packed in a row" if facts["packed"] else ""
+    guess = "" if facts["steps_given"] else " (a guess: give --steps)"
     return lines | {
         "Fits": say("yes: at most {peak_hbm_gib:.1f} GiB of a chip's {hbm_gib} GiB of HBM"),
         "Step (estimate)": step,
@@ -75,8 +76,10 @@ def _in_words(facts: dict[str, Any]) -> dict[str, str]:
             "with none hidden, a step takes {unhidden_step_seconds:.3f} s"
         ),
         "Run (estimate)": say(
-            "{steps:,} steps: {estimated_days:,.2f} days, {estimated_chip_hours:,.0f} chip-hours"
-        ),
-        "Input": say(f"each host must feed {{rows_per_second_per_host:,.0f}} {unit} a second"),
+            "{estimated_days:,.2f} days, {estimated_chip_hours:,.0f} chip-hours for {steps:,} steps"
+        )
+        + guess,
+        "Input": say("each host must feed {rows_per_second_per_host:,.0f} documents a second")
+        + packing,
         "Basis": "the TPU compiler's cycle estimates; nothing was run on a TPU",
     }

@@ -12,6 +12,7 @@ from pegasus_jax.decoding.config import DecodingConfig, is_whole
 from pegasus_jax.decoding.decode import make_decoder
 from pegasus_jax.errors import require
 from pegasus_jax.model.config import ComputeConfig, ModelConfig
+from pegasus_jax.model.kernels.check import check_kernels
 from pegasus_jax.model.weights import Weights
 from pegasus_jax.sharding import row_shards
 
@@ -37,6 +38,7 @@ class BatchDecoder:
         n_best: int = 1,
     ) -> None:
         require(is_whole(batch_size, 1), f"--batch-size is {batch_size!r}. Set it to 1 or more.")
+        hosts.together(lambda: check_kernels(model, compute, input_length, 0))
         self._decode = make_decoder(model, compute, decoding, mesh, n_best)
         self._mesh, self._input_length = mesh, input_length
         self.rows = -(-batch_size // row_shards(mesh)) * row_shards(mesh)

@@ -6,11 +6,13 @@ Slots never move: each beam keeps a mask of the slots that hold its ancestors.
 Shapes: B documents, W beams, L length, S slots, V vocabulary.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from pegasus_jax.decoding import few_rows
 from pegasus_jax.decoding.search import Step
 from pegasus_jax.model.attention import Cache, KeysValues
 from pegasus_jax.model.cross_entropy import logits
@@ -39,6 +41,11 @@ def cached_step(
     memories = [layer.cross_attention.keys_values(encoded, runtime) for layer in layers]
     table, bias = model.output_weights(runtime)
     table = runtime.constrain(table, "vocab", None)
+    to_logits: Callable[..., jax.Array] = logits
+    if few_rows.applies(runtime, rows * beam_size):
+        to_logits = few_rows.product
+        for layer in layers:
+            few_rows.put_weights_first(layer)
 
     def step(
         history: History, position: jax.Array, tokens_BWL: jax.Array, parents_BW: jax.Array
@@ -54,8 +61,10 @@ def cached_step(
         for layer, memory, cache in zip(layers, memories, history.caches, strict=True):
             x_BWD, cache = layer(x_BWD, ancestors_BWS, memory, memory_mask, runtime, cache)
             caches.append(cache)
-        logits_BWV = runtime.constrain(logits(model.decoder.final_norm(x_BWD), table, bias), "rows")
-        return jax.nn.log_softmax(logits_BWV), History(caches, ancestors_BWS)
+        logits_BWV = to_logits(model.decoder.final_norm(x_BWD), table, bias)
+        return jax.nn.log_softmax(runtime.constrain(logits_BWV, "rows")), History(
+            caches, ancestors_BWS
+        )
 
     shape = (rows, config.heads, slots, config.hidden_size // config.heads)
     empty = runtime.constrain(jnp.zeros(shape, runtime.dtype), "rows", "heads")

@@ -11,6 +11,9 @@ from pegasus_jax import sharding
 from pegasus_jax.model.config import ComputeConfig
 from pegasus_jax.model.dropout import Dropout
 
+_CPU_DEFAULTS = "float32", "none", 512
+_ACCELERATOR_DEFAULTS = "bfloat16", "save_attention", 2048
+
 
 @dataclass(frozen=True)
 class Runtime:
@@ -27,8 +30,7 @@ class Runtime:
     def resolve(cls, compute: ComputeConfig, mesh: Mesh) -> Self:
         # Not the default backend: a CPU host may be compiling for a TPU.
         platform = mesh.devices.flat[0].platform
-        on_cpu = platform == "cpu"
-        dtype, remat, chunk = ("float32", "none", 256) if on_cpu else ("bfloat16", "full", 2048)
+        dtype, remat, chunk = _CPU_DEFAULTS if platform == "cpu" else _ACCELERATOR_DEFAULTS
         return cls(
             mesh=mesh,
             platform=platform,

@@ -71,9 +71,9 @@ class Program:
 def read_program(text: str, *, open_ended_trips: int | None = None) -> Program:
     """A loop whose length depends on the data counts `open_ended_trips` times."""
     computations, program = _computations(text), Program()
+    seen: set[str] = set()
 
     def visit(name: str, times: int) -> None:
-        seen: set[str] = set()
         for each in computations[name]:
             if each.operation == "while":
                 trips = _trips(computations[_called(each, "condition")]) or open_ended_trips
@@ -134,7 +134,7 @@ def _collectives(
             yield Collective(BETWEEN_SLICES, arrays, 1, times)
         if kind not in COLLECTIVES:
             continue
-        # An overlapped collective is repeated in each fusion that it runs beside.
+        # An overlapped collective is repeated in each fusion that it runs beside, inner loops too.
         if chain := re.search(r'chain_id="\d+"', each.details):
             if chain[0] in seen:
                 continue

@@ -23,12 +23,13 @@ from pegasus_jax.text.vocabulary import Vocabulary
 from pegasus_jax.tpu.compiler import absent_devices
 from pegasus_jax.tpu.estimates import StepEstimate
 from pegasus_jax.tpu.hlo import read_program
-from pegasus_jax.training.config import MOST_DEFAULT_STEPS, RunConfig, Stage, section_values
+from pegasus_jax.training.config import RunConfig, Stage, section_values
 from pegasus_jax.training.step import abstract_state, make_train_step
 
 Facts = dict[str, Any]
 
 _GIB = 2**30
+_PAPER_STEPS = {"pretrain": 500_000, "finetune": 30_000}  # Training would go by its data.
 _LEANER_REMAT = {"none": "save_matmuls", "save_matmuls": "save_attention", "save_attention": "full"}
 
 
@@ -54,7 +55,8 @@ def plan(stage: Stage, config: RunConfig) -> Facts:
         "packed": layout.pack,
         "attention": kernel_name(runtime, width, layout.input_length, layout.input_length),
         "remat": runtime.remat,
-        "steps": config.training.steps,
+        "steps": config.training.steps if "Training.steps" in config.bound else _PAPER_STEPS[stage],
+        "steps_given": "Training.steps" in config.bound,
         "model_flops": training_flops(config.model, layout.rows, layout.lengths),
         "hbm_gib": chosen.generation.hbm_gib,
     }
@@ -64,7 +66,7 @@ def plan(stage: Stage, config: RunConfig) -> Facts:
         return facts | _out_of_memory(error, facts)
     estimate = StepEstimate.of(read_program(compiled.as_text()), chosen.generation)
     peak_seconds = facts["model_flops"] / mesh.size / chosen.generation.peak_flops
-    hours = estimate.seconds * config.training.steps / 3600
+    hours = estimate.seconds * facts["steps"] / 3600
     return facts | {
         "fits": True,
         "peak_hbm_gib": _peak_bytes(compiled) / _GIB,
@@ -94,8 +96,7 @@ def compile_train_step(config: RunConfig, layout: Layout, mesh: Mesh) -> jax.sta
 
 
 def _without_data(config: RunConfig) -> RunConfig:
-    """Settles what training takes from its checkpoint, its vocabulary and its data."""
-    config = config.with_defaults({"Training.steps": MOST_DEFAULT_STEPS})
+    """Settles what training takes from its checkpoint or its vocabulary."""
     if config.training.init_from:
         about = Checkpoint.find(config.training.init_from).about
         return config.with_defaults(section_values("Model", about.model))

@@ -20,7 +20,6 @@ from pegasus_jax.training.step import StepConfig, check_batch_size
 
 Stage = Literal["pretrain", "finetune"]
 
-MOST_DEFAULT_STEPS = 500_000
 _ROWS_PER_DEVICE = 8
 
 

@@ -9,7 +9,7 @@ import seqio
 from pegasus_jax.data.packing import Layout
 from pegasus_jax.data.sampling import describe_counts, survey, warn_of_suspect_data
 from pegasus_jax.errors import require
-from pegasus_jax.training.config import MOST_DEFAULT_STEPS, RunConfig, Stage
+from pegasus_jax.training.config import RunConfig, Stage
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ SCALED = (
     "Optimizer.flat_steps",
 )
 _EPOCHS = {"pretrain": 3, "finetune": 5}
-_FEWEST_STEPS = 100
+_FEWEST_STEPS, _MOST_STEPS = 100, 500_000
 _PAPER_FLAT_STEPS = 10_000
 _LONGEST_WARMUP = 100  # So that a short --steps on large data still gets past it.
 
@@ -58,7 +58,7 @@ def scale_to_data(config: RunConfig, stage: Stage, rows: float | None) -> RunCon
     steps = config.training.steps
     if rows is not None:
         steps = math.ceil(_EPOCHS[stage] * rows / config.training.batch_size)
-        steps = min(max(steps, _FEWEST_STEPS), MOST_DEFAULT_STEPS)
+        steps = min(max(steps, _FEWEST_STEPS), _MOST_STEPS)
     is_warm = config.training.init_from is not None
     # The paper fine-tunes LARGE at 1e-4. Narrower models need, and bear, much more.
     warm_rate = min(0.01, float(f"{1e-4 * (1024 / config.model.hidden_size) ** 2:.1g}"))

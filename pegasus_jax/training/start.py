@@ -17,6 +17,7 @@ from pegasus_jax.data.stream import Stream
 from pegasus_jax.data.tasks import PegasusTask, makes_gaps
 from pegasus_jax.errors import require
 from pegasus_jax.model.flops import training_flops
+from pegasus_jax.model.kernels.check import check_kernels
 from pegasus_jax.model.weights import init_weights
 from pegasus_jax.training import devices, overview, stop
 from pegasus_jax.training.config import RunConfig, Stage
@@ -63,7 +64,8 @@ def _start(run: Prepared, workdir: WorkDirectory, mesh: Mesh) -> None:
     overview.log_plan(config, vocabulary, mesh, len(cases), any(map(makes_gaps, run.rates)))
     stop_if_asked()
 
-    hosts.together(lambda: devices.check_attention_kernel(config))
+    lengths = run.layout.input_length, run.layout.target_length
+    hosts.together(lambda: check_kernels(config.model, config.compute, *lengths))
     state, resumed = _first_state(run, workdir, mesh)
     saved = resumed.about.run if resumed else {}
     if resumed:

@@ -1,13 +1,17 @@
+import contextlib
 import functools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pegasus_jax.errors import RunError
 from pegasus_jax.model.config import ComputeConfig
-from pegasus_jax.model.kernels import plain
-from pegasus_jax.model.kernels.choice import attend
+from pegasus_jax.model.kernels import cudnn, plain
+from pegasus_jax.model.kernels.check import check_kernels
+from pegasus_jax.model.kernels.choice import attend, kernel_name
 from pegasus_jax.model.kernels.reference import SegmentMask
 from pegasus_jax.model.runtime import Runtime
 from pegasus_jax.training.step import StepConfig, loss_gradients
@@ -92,3 +96,42 @@ def gradients_with(attention, remat):
 def test_the_model_trains_alike_with_dropout_packing_and_remat(kernel):
     expected = gradients_with("reference", "none")
     assert_trees_close(gradients_with(kernel, "save_attention"), expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("platform", "capability", "dtype", "lengths", "expected"),
+    [
+        ("cpu", None, "bfloat16", (512, 512), "reference"),
+        ("tpu", None, "bfloat16", (256, 512), "splash"),
+        ("tpu", None, "bfloat16", (64, 512), "plain"),
+        ("gpu", "9.0", "bfloat16", (64, 512), "cudnn"),
+        ("gpu", "10.0", "bfloat16", (64, 512), "cudnn"),
+        ("gpu", "9.0", "bfloat16", (63, 512), "plain"),
+        ("gpu", "9.0", "float32", (64, 512), "plain"),
+        ("gpu", "7.5", "bfloat16", (64, 512), "plain"),
+        ("gpu", "gfx942", "bfloat16", (64, 512), "plain"),
+    ],
+)
+def test_the_kernel_follows_the_meshs_devices(platform, capability, dtype, lengths, expected):
+    device = SimpleNamespace(platform=platform, compute_capability=capability)
+    mesh = SimpleNamespace(devices=np.array([device]))
+    runtime = Runtime.resolve(ComputeConfig(dtype=dtype), mesh)
+    assert kernel_name(runtime, 64, *lengths) == expected
+
+
+@pytest.mark.parametrize("fault", [None, "ignores packing", "NaN where no key is seen"])
+def test_a_fused_kernel_is_checked_against_the_reference(monkeypatch, fault):
+    sound = cudnn.attend
+
+    def faulty(queries, keys, values, mask, **options):
+        if fault == "ignores packing":
+            mask = SegmentMask(mask.queries_BT * 0, mask.keys_BS * 0, mask.causal)
+        read = sound(queries, keys, values, mask, **options)
+        return jnp.where(mask.dense().any(-1)[:, None, :, None], read, jnp.nan)
+
+    expectation = contextlib.nullcontext()
+    if fault:
+        monkeypatch.setattr(cudnn, "attend", faulty)
+        expectation = pytest.raises(RunError, match=r"cudnn attention is off by .*'plain'")
+    with expectation:
+        check_kernels(MODEL, ComputeConfig("bfloat16", attention="cudnn"), 16, 0)

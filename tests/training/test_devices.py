@@ -5,9 +5,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pegasus_jax import config
-from pegasus_jax.errors import RunError, UserError
+from pegasus_jax.errors import UserError
 from pegasus_jax.hardware import Slice
-from pegasus_jax.model.kernels import cudnn
 from pegasus_jax.training import devices
 
 
@@ -55,20 +54,9 @@ def test_a_saved_configuration_keeps_its_tuning_but_not_another_chips_flags(tmp_
     assert new.hardware.xla_flags == config.load(["hardware/v4.gin"]).hardware.xla_flags
     assert new.hardware.xla_flags != old.hardware.xla_flags
 
-
-def test_a_fused_kernel_is_checked_against_the_reference(monkeypatch):
-    lengths = ["Data.input_length = 16", "Data.target_length = 8"]
-    run = config.load([], ["Compute.attention = 'cudnn'", "Compute.dtype = 'bfloat16'", *lengths])
-    devices.check_attention_kernel(run)
-    sound = cudnn.attend
-
-    def ignores_packing(queries, keys, values, mask, **options):
-        merged = type(mask)(mask.queries_BT * 0, mask.keys_BS * 0, mask.causal)
-        return sound(queries, keys, values, merged, **options)
-
-    monkeypatch.setattr(cudnn, "attend", ignores_packing)
-    with pytest.raises(RunError, match=r"cudnn attention is off by .*'plain'"):
-        devices.check_attention_kernel(run)
+    (tmp_path / "mine.gin").write_text("Hardware.xla_flags = ['--mine']")
+    tuned = config.load(config.with_hardware_presets([str(tmp_path / "mine.gin")], "v4-256", 1))
+    assert (tuned.hardware.xla_flags, tuned.mesh.fsdp) == (("--mine",), 16)
 
 
 def test_a_run_logs_utilization_and_records_its_profile_window(command, micro, tmp_path):

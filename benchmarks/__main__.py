@@ -1,0 +1,42 @@
+"""Measures us beside the peers. The last line is a JSON object of our speed over theirs."""
+
+import argparse
+import functools
+import json
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks import beam, finetune, growth, gsg, restart, rouge, train_step, turns
+from benchmarks.data import Data, find_data
+
+USUAL = ("train_step", "finetune", "beam", "rouge", "gsg", "restart")
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(scratch / "compiled")
+        data: Callable[[], Data] = functools.cache(lambda: turns.apart(find_data, scratch))
+        cases: dict[str, Callable[[], float | None]] = {
+            "train_step": train_step.compare,
+            "finetune": lambda: finetune.compare(data()),
+            "beam": beam.compare,
+            "rouge": lambda: rouge.compare(data()),
+            "gsg": lambda: gsg.compare(data()),
+            "restart": lambda: restart.measure(data(), scratch),
+            "growth": lambda: growth.measure(data(), scratch),
+            "large": growth.measure_large,
+        }
+        parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+        parser.add_argument("cases", nargs="*", default=USUAL, help=f"of {', '.join(cases)}")
+        chosen = parser.parse_args().cases
+        if unknown := set(chosen) - cases.keys():
+            parser.error(f"there is no case {min(unknown)}; choose from {', '.join(cases)}")
+        ratios = {case: cases[case]() for case in chosen}
+    print(json.dumps({case: round(ratio, 2) for case, ratio in ratios.items() if ratio}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""Beam search with BASE, beside Transformers and CTranslate2."""
+
+import functools
+import importlib.util
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks import models, turns
+from benchmarks.turns import MATMUL, OURS, Round
+from pegasus_jax.decoding.config import DecodingConfig
+from pegasus_jax.model.config import ComputeConfig, ModelConfig
+from pegasus_jax.model.flops import training_flops
+from pegasus_jax.text.ids import END_ID, PAD_ID, UNKNOWN_ID
+
+MODEL = models.MODELS["base"]
+DOCUMENTS, INPUT_LENGTH, BEAM, LENGTH = 4, 512, 8, 32
+NEVER_WRITTEN = [PAD_ID, *range(END_ID + 1, UNKNOWN_ID)]
+
+
+def ours(model: ModelConfig = MODEL, documents: int = DOCUMENTS, length: int = LENGTH) -> Round:
+    from pegasus_jax.decoding.batches import BatchDecoder
+
+    weights, mesh = models.our_weights(model)
+    decoding = DecodingConfig(beam_size=BEAM, min_length=length, max_length=length)
+    decoder = BatchDecoder(model, ComputeConfig(), decoding, mesh, DOCUMENTS, INPUT_LENGTH)
+    inputs = list(models.random_ids(model, documents, INPUT_LENGTH))
+
+    def decode() -> tuple[float, Any]:
+        found = {key: value for batch in decoder(weights, inputs) for key, value in batch.items()}
+        return documents, [found[index].tokens_NL[0].tolist() for index in range(documents)]
+
+    return decode
+
+
+def transformers_peer(folder: Path) -> Round:
+    import torch
+
+    peer = models.transformers_model(folder).eval()
+    inputs = torch.tensor(models.random_ids(MODEL, DOCUMENTS, INPUT_LENGTH), dtype=torch.long)
+    options: dict[str, Any] = {"min_new_tokens": LENGTH, "max_new_tokens": LENGTH}
+    options |= {"num_beams": BEAM, "forced_eos_token_id": None, "suppress_tokens": NEVER_WRITTEN}
+    return lambda: (DOCUMENTS, peer.generate(inputs, **options)[:, 1:].tolist())
+
+
+def convert_for_ctranslate2(folder: Path) -> None:
+    from ctranslate2.converters.transformers import PegasusLoader
+
+    loader, peer = PegasusLoader(), models.transformers_model(folder)
+    peer.config.normalize_before = True  # Its loader reads keys that Transformers no longer writes.
+    peer.config.normalize_embedding = False
+    spec = loader.get_model_spec(peer)
+    loader.set_vocabulary(spec, [str(number) for number in range(MODEL.vocab_size)])
+    spec.config.decoder_start_token = spec.config.bos_token = "0"
+    spec.config.eos_token, spec.config.unk_token = "1", "105"
+    spec.validate()
+    spec.optimize()
+    (folder / "ctranslate2").mkdir()
+    spec.save(str(folder / "ctranslate2"))
+
+
+def ctranslate2_peer(folder: Path, compute_type: str) -> Round:
+    import ctranslate2
+
+    threads = len(os.sched_getaffinity(0))
+    peer = ctranslate2.Translator(
+        str(folder / "ctranslate2"), compute_type=compute_type, intra_threads=threads
+    )
+    inputs = models.random_ids(MODEL, DOCUMENTS, INPUT_LENGTH).astype(str).tolist()
+    options: dict[str, Any] = {"min_decoding_length": LENGTH, "max_decoding_length": LENGTH}
+    options["suppress_sequences"] = [[str(number)] for number in NEVER_WRITTEN]
+
+    def decode() -> tuple[float, Any]:
+        results = peer.translate_batch(inputs, beam_size=BEAM, **options)
+        return DOCUMENTS, [list(map(int, each.hypotheses[0])) for each in results]
+
+    return decode
+
+
+def compare() -> float:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        turns.apart(models.save_for_peers, MODEL, folder)
+        contenders: dict[str, turns.Contender] = {
+            OURS: ours,
+            "Transformers": functools.partial(transformers_peer, folder),
+        }
+        if importlib.util.find_spec("ctranslate2"):
+            turns.apart(convert_for_ctranslate2, folder)
+            for kind in ("float32", "int8"):
+                contenders[f"CTranslate2, {kind}"] = functools.partial(
+                    ctranslate2_peer, folder, kind
+                )
+        records = turns.take_turns(contenders | {MATMUL: models.matmul}, rounds=3)
+    # A third of training's: the forward pass, with a document's beams as one long target.
+    flops = training_flops(MODEL, 1, {"inputs": INPUT_LENGTH, "targets": BEAM * LENGTH}) / 3
+    title = f"Beam {BEAM}: BASE, {DOCUMENTS} documents, {INPUT_LENGTH} in, exactly {LENGTH} out"
+    turns.show(title, "Documents", records, flops)
+    for peer in list(contenders)[1:]:
+        pairs = zip(records[OURS].first_result, records[peer].first_result, strict=True)
+        print(f"{peer} wrote {sum(a == b for a, b in pairs)} of our {DOCUMENTS} summaries.")
+    return turns.speedup(records, "Transformers")

@@ -1,0 +1,118 @@
+"""Fine-tuning from a file, input pipeline included, beside Transformers."""
+
+import functools
+import itertools
+import tempfile
+from pathlib import Path
+
+from benchmarks import models, train_step, turns
+from benchmarks.data import Data, read_pairs
+from benchmarks.turns import MATMUL, OURS, Round
+from pegasus_jax.model.config import ComputeConfig
+from pegasus_jax.model.flops import training_flops
+from pegasus_jax.text.vocabulary import Vocabulary, cut_and_end
+
+MODEL = models.MODELS["small"]
+INPUT_LENGTH, TARGET_LENGTH, EXAMPLES = 512, 32, 32
+# Grouping sorts this many batches at a time. A round samples one such group.
+GROUPED_BATCHES = 50
+PADDED, GROUPED = "Transformers, padded by batch", "Transformers, grouped by length"
+
+
+def ours(data: Data, rows: int) -> Round:
+    from pegasus_jax.cli import console
+
+    console.set_up()
+    train = train_step.our_trainer(MODEL, ComputeConfig())
+
+    import jax
+
+    from pegasus_jax.data import registry, settings
+    from pegasus_jax.data.config import DataConfig
+    from pegasus_jax.data.stream import Stream
+    from pegasus_jax.sharding import MeshConfig, make_mesh
+    from pegasus_jax.training.prefetch import Prefetcher
+
+    config = DataConfig(
+        files=str(data.pairs),
+        vocab=str(data.vocabulary),
+        input_length=INPUT_LENGTH,
+        target_length=TARGET_LENGTH,
+        held_out_share=0,
+        skip_bad_rows=True,
+    )
+    with settings.use(settings.Settings(config)):
+        tasks = registry.find_tasks(pairs=True)
+        stream = Stream(registry.mixing_rates(tasks), registry.batch_layout(tasks, rows), 0)
+    batches = Prefetcher(stream, make_mesh(MeshConfig(), jax.devices()[:1]), rows, 0, ())
+
+    def steps() -> tuple[float, float]:
+        with settings.use(settings.Settings(config)):
+            metrics = [train(batches.next().result().arrays) for _ in range(8)]
+        examples = sum(int(each["examples"]) for each in metrics)
+        return examples, examples / len(metrics)
+
+    return steps
+
+
+def peer(data: Data, folder: Path, grouped: bool) -> Round:
+    """Its examples are tokenized beforehand, as is usual there. Only batching is timed."""
+    import torch
+    from torch.nn.utils.rnn import pad_sequence
+    from transformers.trainer_pt_utils import get_length_grouped_indices
+
+    torch.manual_seed(0)
+    train = train_step.transformers_trainer(folder)
+    inputs, targets = (list(map(torch.tensor, side)) for side in _encode(data))
+    order = torch.randperm(len(inputs)).tolist()
+    if grouped:
+        order = get_length_grouped_indices(list(map(len, inputs)), EXAMPLES, GROUPED_BATCHES)
+        order = order[: len(order) // (EXAMPLES * GROUPED_BATCHES) * EXAMPLES * GROUPED_BATCHES]
+    batches = [order[start : start + EXAMPLES] for start in range(0, len(order), EXAMPLES)]
+    # Every tenth batch of a sorted group has the group's spread of lengths, in less time.
+    coming = itertools.cycle(batches[4::10] if grouped else batches)
+
+    def steps() -> tuple[float, None]:
+        examples = 0
+        for chosen in itertools.islice(coming, GROUPED_BATCHES // 10 if grouped else 1):
+            ids = pad_sequence([inputs[index] for index in chosen], True)
+            labels = pad_sequence([targets[index] for index in chosen], True, -100)
+            train({"input_ids": ids, "attention_mask": ids != 0, "labels": labels})
+            examples += len(chosen)
+        return examples, None
+
+    return steps
+
+
+def _encode(data: Data) -> list[list[list[int]]]:
+    vocabulary, sides = Vocabulary.load(data.vocabulary), zip(*read_pairs(data.pairs), strict=True)
+    return [
+        [cut_and_end(ids, length).tolist() for ids in vocabulary.encode_all(list(texts))]
+        for texts, length in zip(sides, (INPUT_LENGTH, TARGET_LENGTH), strict=True)
+    ]
+
+
+def compare(data: Data) -> float:
+    inputs, targets = ([len(ids) for ids in side] for side in _encode(data))
+    rows = round(
+        EXAMPLES * max(sum(inputs) / INPUT_LENGTH, sum(targets) / TARGET_LENGTH) / len(inputs)
+    )
+    lengths = ({"inputs": i, "targets": t} for i, t in zip(inputs, targets, strict=True))
+    flops = sum(training_flops(MODEL, 1, each) for each in lengths) / len(inputs)
+    with tempfile.TemporaryDirectory() as folder:
+        turns.apart(models.save_for_peers, MODEL, Path(folder))
+        contenders: dict[str, turns.Contender] = {
+            OURS: functools.partial(ours, data, rows),
+            PADDED: functools.partial(peer, data, Path(folder), grouped=False),
+            GROUPED: functools.partial(peer, data, Path(folder), grouped=True),
+            MATMUL: models.matmul,
+        }
+        records = turns.take_turns(contenders, rounds=3)
+    turns.show(
+        f"Fine-tuning: small, 512/32, {EXAMPLES} examples a step", "Examples", records, flops
+    )
+    print(
+        f"Inputs average {sum(inputs) / len(inputs):.0f} tokens. Our {rows} packed rows held "
+        f"{records[OURS].first_result:.0f} examples a step."
+    )
+    return turns.speedup(records, PADDED)

@@ -1,0 +1,84 @@
+"""The benchmarks' models, with the same random weights for us and for the peers."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.turns import Round
+from pegasus_jax.memory import keep_freed_memory
+from pegasus_jax.model.config import ModelConfig
+
+MODELS = {
+    "small": ModelConfig(16103, 256, 1024, 4, 4, 4),
+    "base": ModelConfig(96103, 768, 3072, 12, 12, 12),
+    "large": ModelConfig(96103, 1024, 4096, 16, 16, 16),
+}
+POSITIONS = 512
+DROPOUT = 0.1
+
+
+def our_weights(model: ModelConfig) -> tuple[Any, Any]:
+    """On one device, in a process that is set up as our commands set up theirs."""
+    import jax
+
+    from pegasus_jax import hosts
+    from pegasus_jax.model.weights import abstract_weights
+    from pegasus_jax.sharding import MeshConfig, make_mesh
+
+    keep_freed_memory()
+    hosts.connect()
+    mesh, rng = make_mesh(MeshConfig(), jax.devices()[:1]), np.random.default_rng(0)
+
+    def draw(path: Any, leaf: Any) -> jax.Array:
+        values = (rng.random(leaf.shape, np.float32) - 0.5) * (12 / model.hidden_size) ** 0.5
+        return jax.device_put(values + (path[-1].key == "scale"), leaf.sharding)
+
+    return jax.tree.map_with_path(draw, abstract_weights(model, mesh)), mesh
+
+
+def save_for_peers(model: ModelConfig, folder: Path) -> None:
+    import jax
+    import safetensors.numpy
+
+    from pegasus_jax.checkpoints.foreign.transformers_config import write_config
+    from pegasus_jax.checkpoints.foreign.transformers_weights import write_tensors
+
+    tensors = write_tensors(jax.device_get(our_weights(model)[0]), model, POSITIONS)
+    tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    dropouts = dict.fromkeys(("dropout", "attention_dropout", "activation_dropout"), DROPOUT)
+    (folder / "config.json").write_text(json.dumps(write_config(model, POSITIONS) | dropouts))
+
+
+def transformers_model(folder: Path) -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers.PegasusForConditionalGeneration.from_pretrained(folder)
+
+
+def random_ids(model: ModelConfig, rows: int, length: int) -> np.ndarray:
+    return np.random.default_rng(length).integers(107, model.vocab_size, (rows, length), np.int32)
+
+
+def matmul() -> Round:
+    """This machine's rate for large products, in the type that training uses on it."""
+    import jax
+    import jax.numpy as jnp
+
+    from pegasus_jax import hosts
+
+    keep_freed_memory()
+    hosts.connect()
+    on_cpu = jax.default_backend() == "cpu"
+    size, dtype = (2048, jnp.float32) if on_cpu else (16384, jnp.bfloat16)
+    x = jax.random.normal(jax.random.key(0), (size, size), dtype)
+
+    def multiply() -> tuple[float, None]:
+        jax.block_until_ready([x @ x for _ in range(3)])
+        return 3 * 2 * size**3, None
+
+    return multiply
