@@ -17,6 +17,7 @@ from pegasus_jax.cli import (
     evaluation_commands,
     plan_command,
     pod_commands,
+    ratings_command,
     summarize_command,
     train_commands,
 )
@@ -32,6 +33,7 @@ _COMMAND_MODULES = (
     pod_commands,
     plan_command,
     evaluation_commands,
+    ratings_command,
     summarize_command,
     checkpoint_commands,
 )

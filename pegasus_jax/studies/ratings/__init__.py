@@ -1,0 +1,1 @@
+"""The paper's human rating study: blind sheets, and the table from the filled ones."""

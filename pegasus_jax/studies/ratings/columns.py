@@ -1,0 +1,82 @@
+"""Any set of fields from a data file, for which `data.files` finds the format and encoding."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from pegasus_jax import paths
+from pegasus_jax.data.files import Fields
+from pegasus_jax.data.files.index import index_source, is_pipe
+from pegasus_jax.data.files.plain_text import PlainText
+from pegasus_jax.data.files.records import Unreadable
+from pegasus_jax.data.files.source import open_source
+from pegasus_jax.data.files.tables import Table
+from pegasus_jax.errors import UserError, require
+
+_LINE_BREAK = re.compile(r"\r\n?|\n")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Columns(Fields):
+    required: Sequence[Sequence[str]]
+    optional: Sequence[str]
+
+    def find(self, names: Sequence[str]) -> tuple[str, ...] | None:
+        found = [_first_of(spellings, names) for spellings in self.required]
+        return (
+            tuple(filter(None, [*found, _first_of(self.optional, names)])) if all(found) else None
+        )
+
+    def not_found(self, file_name: str, names: Sequence[str]) -> UserError:
+        absent = " or ".join(repr(each[-1]) for each in self.required if not _first_of(each, names))
+        listed = ", ".join(repr(name[:40]) for name in names[:30]) or "none"
+        needed = ", ".join(each[-1] for each in self.required)
+        return UserError(
+            f"{file_name} has no field {absent}. Its fields are: {listed}. Leave the file out, "
+            f"or give it the fields {needed}."
+        )
+
+
+class Record(NamedTuple):
+    place: str  # The file and the row, for messages.
+    values: Sequence[Any]  # As the format gives them: bytes, from a table.
+    encoding: str
+
+
+def read_columns(
+    file: paths.Path,
+    required: Sequence[Sequence[str]],
+    optional: Sequence[str],
+    *,
+    pad_short_rows: bool = False,
+) -> Iterator[Record]:
+    """A field is a list of spellings, the usual one last. An absent optional field is None."""
+    require(not is_pipe(file), f"{file} is a pipe or a device. Save it to a file.")
+    fields = _Columns("text", required[0][-1], required=required, optional=optional)
+    with open_source(file, str(file)) as source:
+        index = index_source(source, fields)
+        file_format = index.format
+        if isinstance(file_format, PlainText):
+            raise fields.not_found(str(file), [])
+        if not index.counts:
+            return
+        unit = "row" if isinstance(file_format, Table) else file_format.counts_in
+        breaks_in_cells = 0
+        for record in file_format.split(source, index.offsets[0], index.lines[0]):
+            # Rows are numbered as a spreadsheet shows them, where a cell may have many lines.
+            place = f"{file}, {unit} {record.line - breaks_in_cells}"
+            try:
+                content = record.readable_content()
+                if isinstance(file_format, Table):
+                    breaks_in_cells += sum(len(_LINE_BREAK.findall(cell)) for cell in content)
+                    content += [""] * (file_format.width - len(content)) * pad_short_rows
+                values = file_format.parse(content, index.encoding)
+            except Unreadable as cause:
+                raise UserError(f"{place}: {cause}. Mend that row.") from None
+            yield Record(place, [*values, None][: len(required) + 1], index.encoding)
+
+
+def _first_of(spellings: Sequence[str], names: Sequence[str]) -> str | None:
+    matches = (Fields.text(spelling).find(names) for spelling in spellings)
+    return next((match[0] for match in matches if match), None)

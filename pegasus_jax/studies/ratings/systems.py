@@ -1,0 +1,141 @@
+"""Several systems' predictions, joined on their examples."""
+
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pegasus_jax import paths
+from pegasus_jax.data.files.fields import to_texts
+from pegasus_jax.data.files.records import Unreadable
+from pegasus_jax.errors import UserError, require
+from pegasus_jax.evaluation import results
+from pegasus_jax.studies.ratings.columns import read_columns
+from pegasus_jax.studies.ratings.key import REFERENCE
+
+log = logging.getLogger(__name__)
+
+_FIELDS = ("prediction", "reference", "document")
+
+
+class Example(NamedTuple):
+    digest: str  # Of the document and the reference.
+    index: int
+    document: str
+    summaries: dict[str, str]  # By system, with the reference first.
+
+
+class _Row(NamedTuple):
+    place: str
+    position: int
+    prediction: str
+    reference: str
+    document: str
+
+
+def read_examples(arguments: Sequence[str]) -> list[Example]:
+    """The examples that every system has. An argument is PATH or NAME=PATH."""
+    systems = {name: _read_system(path) for name, path in _named(arguments).items()}
+    fewest = min(systems, key=lambda name: len(systems[name]))
+    common = systems[fewest]
+    for name, rows in systems.items():
+        if strays := [row for digest, row in common.items() if digest not in rows]:
+            raise _not_the_same(strays, fewest, name, list(rows.values()))
+        if len(rows) > len(common):
+            log.warning(
+                "%s has %d examples and %s only %d of them. The sample is drawn from those.",
+                *(name, len(rows), fewest, len(common)),
+            )
+    return [
+        Example(
+            digest,
+            row.position,
+            row.document,
+            {REFERENCE: row.reference}
+            | {name: systems[name][digest].prediction for name in systems},
+        )
+        for digest, row in next(iter(systems.values())).items()
+        if digest in common
+    ]
+
+
+def _named(arguments: Sequence[str]) -> dict[str, paths.Path]:
+    named: dict[str, paths.Path] = {}
+    for argument in arguments:
+        name, equals, rest = argument.partition("=")
+        if equals and "/" not in name and not paths.exists(paths.as_path(argument)):
+            require(bool(name and rest), f"{argument!r} lacks a name or a path. Write NAME=PATH.")
+            path = paths.as_path(rest)
+        else:
+            path = paths.as_path(argument)
+            is_file = not paths.names_in(path)
+            name = paths.Path(path.name.removesuffix(".gz")).stem if is_file else path.name
+            name = path.parent.name if path.name == results.PREDICTIONS else name
+        require(
+            name not in (*named, REFERENCE),
+            f"The name {name!r} is taken. Give {argument} another, as in NAME={path}.",
+        )
+        named[name] = path
+    return named
+
+
+def _read_system(path: paths.Path) -> dict[str, _Row]:
+    """Rows by their text, since the same index in other data is another example."""
+    if results.PREDICTIONS in (names := paths.names_in(path)) or results.SETUP in names:
+        path = path / results.PREDICTIONS
+    if path.name == results.PREDICTIONS:
+        _check_evaluation(path.parent)
+    rows: dict[str, _Row] = {}
+    count = 0
+    for file in paths.expand([path]):
+        for place, values, encoding in read_columns(file, [[name] for name in _FIELDS], ["index"]):
+            try:
+                texts = to_texts(values[:3], _FIELDS, "scored", encoding)
+            except Unreadable as cause:
+                raise UserError(f"{place}: {cause}. Mend or remove that row.") from None
+            index = values[3]
+            is_whole = isinstance(index, int) or (isinstance(index, bytes) and index.isdigit())
+            row = _Row(place, int(index) if is_whole else count, *texts)
+            rows.setdefault(results.digest(map(_one_line, (row.document, row.reference))), row)
+            count += 1
+    require(
+        bool(rows), f"{path} has no rows. Give it a prediction, reference and document in each."
+    )
+    if count > len(rows):
+        log.warning(
+            "%s: %d rows repeat an earlier document and reference, and are left out.",
+            *(path, count - len(rows)),
+        )
+    return rows
+
+
+def _check_evaluation(folder: paths.Path) -> None:
+    if not (setup := results.read_setup(folder)):
+        return
+    require(
+        setup.references == "raw",
+        f"{folder} has references that are tokenized and cut, which raters would hold against "
+        "them. Run its `evaluate` command with --references raw; it decodes nothing twice.",
+    )
+    rows = results.read_predictions(folder)
+    if rows is not None and len(rows) < setup.examples:
+        raise UserError(
+            f"{folder} has {len(rows):,} of its {setup.examples:,} predictions. Run its `evaluate` "
+            "command again to finish it."
+        )
+
+
+def _not_the_same(strays: list[_Row], owner: str, other: str, rows: list[_Row]) -> UserError:
+    first = strays[0]
+    twins = (row for row in rows if _one_line(row.document) == _one_line(first.document))
+    twin = next(twins, None)
+    cause = (
+        f"has another reference than {twin.place}" if twin else f"has a document that {other} lacks"
+    )
+    return UserError(
+        f"{owner} and {other} were not run on the same examples: {first.place} {cause}. Rows "
+        f"without a match: {len(strays):,}. Run every system on the same data."
+    )
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
