@@ -60,8 +60,9 @@ def read_key(folder: paths.Path) -> Key:
             f"{file} has format {version}, and this release reads up to {FORMAT}. "
             "Upgrade pegasus-jax.",
         )
-        key = Key(**facts | {"items": [Item(**item) for item in facts["items"]]})
-        groups = [sorted(item.system for item in items) for items in key.by_example().values()]
+        items = [Item(**item) for item in facts.pop("items")]
+        key = Key(**facts, items=items)
+        groups = [sorted(item.system for item in group) for group in key.by_example().values()]
         is_whole = REFERENCE in key.systems and all(each == sorted(key.systems) for each in groups)
         if not (is_whole and groups and key.raters > 0):
             raise damaged

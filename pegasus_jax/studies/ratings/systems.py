@@ -1,8 +1,9 @@
 """Several systems' predictions, joined on their examples."""
 
+import dataclasses
 import logging
+import unicodedata
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from pegasus_jax import paths
 from pegasus_jax.data.files.fields import to_texts
@@ -17,16 +18,19 @@ log = logging.getLogger(__name__)
 _FIELDS = ("prediction", "reference", "document")
 
 
-class Example(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Example:
     digest: str  # Of the document and the reference.
     index: int
     document: str
     summaries: dict[str, str]  # By system, with the reference first.
 
 
-class _Row(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Row:
+    file: paths.Path
     place: str
-    position: int
+    index: int
     prediction: str
     reference: str
     document: str
@@ -48,7 +52,7 @@ def read_examples(arguments: Sequence[str]) -> list[Example]:
     return [
         Example(
             digest,
-            row.position,
+            row.index,
             row.document,
             {REFERENCE: row.reference}
             | {name: systems[name][digest].prediction for name in systems},
@@ -94,8 +98,14 @@ def _read_system(path: paths.Path) -> dict[str, _Row]:
                 raise UserError(f"{place}: {cause}. Mend or remove that row.") from None
             index = values[3]
             is_whole = isinstance(index, int) or (isinstance(index, bytes) and index.isdigit())
-            row = _Row(place, int(index) if is_whole else count, *texts)
-            rows.setdefault(results.digest(map(_one_line, (row.document, row.reference))), row)
+            row = _Row(file, place, int(index) if is_whole else count, *texts)
+            digest = results.digest(map(_one_line, (row.document, row.reference)))
+            first = rows.setdefault(digest, row)
+            require(
+                first.file == file or first.prediction == row.prediction,
+                f"{path} seems to hold several systems: {first.place} and {place} have different "
+                "predictions for one example. Give each system as an argument of its own.",
+            )
             count += 1
     require(
         bool(rows), f"{path} has no rows. Give it a prediction, reference and document in each."
@@ -138,4 +148,4 @@ def _not_the_same(strays: list[_Row], owner: str, other: str, rows: list[_Row]) 
 
 
 def _one_line(text: str) -> str:
-    return " ".join(text.split())
+    return " ".join(unicodedata.normalize("NFC", text).split())
