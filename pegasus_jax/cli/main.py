@@ -12,6 +12,7 @@ from typing import NoReturn
 from pegasus_jax.cli import (
     checkpoint_commands,
     console,
+    corpus_commands,
     data_commands,
     demo,
     evaluation_commands,
@@ -19,6 +20,7 @@ from pegasus_jax.cli import (
     pod_commands,
     ratings_command,
     summarize_command,
+    sweep_command,
     train_commands,
 )
 from pegasus_jax.cli.flags import split_gin_overrides
@@ -29,10 +31,12 @@ _FAREWELL_SECONDS = 30
 _COMMAND_MODULES = (
     demo,
     data_commands,
+    corpus_commands,
     train_commands,
     pod_commands,
     plan_command,
     evaluation_commands,
+    sweep_command,
     ratings_command,
     summarize_command,
     checkpoint_commands,
@@ -64,7 +68,11 @@ def main(arguments: Sequence[str]) -> int:
     console.set_up()
     try:
         arguments, overrides = split_gin_overrides(arguments)
-        options = build_parser().parse_args(arguments or ["--help"])
+        parser = build_parser()
+        options, unknown = parser.parse_known_args(arguments or ["--help"])
+        if unknown and not hasattr(options, "beam_options"):
+            parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+        options.beam_options = unknown
         if overrides and not hasattr(options, "gin_bindings"):
             raise UserError("This command takes no gin bindings. Leave out the --gin. flags.")
         options.gin_overrides = overrides

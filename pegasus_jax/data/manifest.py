@@ -11,6 +11,7 @@ from typing import Any
 
 from pegasus_jax import paths
 from pegasus_jax.data.files import Fields, FileIndex, index_file
+from pegasus_jax.data.prepared import expand_finished
 from pegasus_jax.data.split import Split
 from pegasus_jax.errors import require
 
@@ -46,7 +47,7 @@ class Manifest:
         `fields_for` is given the number of files.
         """
         if (key, *patterns) not in self._opened:
-            (found,) = self.mapper(lambda _: list(map(str, paths.expand(patterns))), [None])
+            (found,) = self.mapper(lambda _: expand_finished(patterns), [None])
             folder = _common_folder(patterns)
             if key in self.entries:
                 indexes = self._verify(_indexes(self.entries[key], folder), found)
@@ -111,7 +112,8 @@ def _warn_of_slow_files(indexes: list[FileIndex]) -> None:
     if slow:
         log.warning(
             "%s can be read only from the start, which slows every start and epoch. "
-            "Save large corpora as uncompressed JSON Lines, or in smaller files.",
+            "`pegasus-jax prepare` turns a corpus into shards that can be read from any point; "
+            "or save it as uncompressed JSON Lines.",
             _some(slow),
         )
 

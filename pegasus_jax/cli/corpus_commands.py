@@ -1,0 +1,164 @@
+"""prepare and overlap."""
+
+import importlib
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from pegasus_jax.cli import console, flags
+from pegasus_jax.cli.flags import Commands, Options, Parser
+from pegasus_jax.errors import UserError
+
+_FILES: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "FILE"}
+_WORDS: dict[str, Any] = {"type": flags.positive, "metavar": "N"}
+_CORPUS_HELP = "files, globs or folders, or tfds:NAME"
+_SHOWN_MATCHES = 10
+
+
+def add_commands(commands: Commands) -> None:
+    parser = flags.add_command(commands, prepare)
+    add = parser.add_argument
+    add("--data", required=True, help=_CORPUS_HELP, **_FILES)
+    add("--out", required=True, metavar="DIR", help="for the corpus")
+    add("--input-field", metavar="NAME", help="the field with the document")
+    add("--min-words", help="drop shorter documents", **_WORDS)
+    add("--max-words", help="drop longer documents", **_WORDS)
+    add("--domains", metavar="FILE", help="keep only these domains and their subdomains")
+    add("--url-field", metavar="NAME", help="the field with the address (with --domains: url)")
+    text = "of the documents, chosen by a hash of their text (default: 0.001)"
+    add("--validation-share", type=float, default=0.001, metavar="R", help=text)
+    text = "training files (default: one for each 64 MiB of input)"
+    add("--shards", type=flags.positive, metavar="N", help=text)
+    add("--seed", type=int, default=0, metavar="N", help="of the shuffle")
+    _add_shared(parser)
+
+    parser = flags.add_command(commands, overlap)
+    add = parser.add_argument
+    add("--data", default=[], help="the test set, with documents and summaries", **_FILES)
+    add("--task", metavar="NAME", help="a summarization task; with --data it reads those files")
+    add("--split", metavar="S", help="of --task (default: test, else validation)")
+    text = "a .py file or module that registers tasks"
+    add("--module", action="append", default=[], metavar="FILE_OR_NAME", help=text)
+    add("--input-field", metavar="NAME", help="the test set's field with the document")
+    add("--target-field", metavar="NAME", help="the test set's field with the summary")
+    add("--corpus", required=True, help=_CORPUS_HELP, **_FILES)
+    add("--corpus-field", metavar="NAME", help="the corpus's field with the document")
+    add("--min-target-words", default=2, help="shorter targets never match (default: 2)", **_WORDS)
+    text = "folders of `evaluate --out`, to score without the matched examples"
+    add("--predictions", default=[], help=text, **_FILES | {"metavar": "DIR"})
+    add("--out", metavar="DIR", help="for each target's recall and all matching documents")
+    add("--clean-corpus", metavar="DIR", help="for the corpus without the matching documents")
+    _add_shared(parser)
+
+
+def _add_shared(parser: Parser) -> None:
+    text = "in a plain text corpus, a document is a file, paragraph or line"
+    parser.add_argument("--text-unit", default="auto", metavar="UNIT", help=text)
+    parser.add_argument("--skip-bad-rows", action="store_true", help="skip and count broken rows")
+    parser.add_argument("--overwrite", action="store_true", help="replace finished output")
+    flags.add_json(parser)
+    parser.set_defaults(beam_options=[])
+    parser.epilog = (
+        "Any other flag is a Beam pipeline option, such as --direct_num_workers=4 for four "
+        "processes here, or --runner=DataflowRunner."
+    )
+
+
+def prepare(options: Options) -> None:
+    """Make a corpus of raw files: filtered, without duplicates, split, shuffled and counted."""
+    _import_beam()
+
+    from pegasus_jax.data.files import Fields
+    from pegasus_jax.data.prepared import VALIDATION
+    from pegasus_jax.studies.corpus import domains, sources
+    from pegasus_jax.studies.corpus import prepare as job
+
+    listed = None if options.domains is None else domains.read_domains(options.domains)
+    recipe = job.Recipe(
+        options.min_words, options.max_words, listed, options.validation_share, options.seed
+    )
+    fields = Fields.text(options.input_field, options.text_unit)
+    if listed or options.url_field:
+        fields = sources.TextAndUrl(**vars(fields) | {"target_field": options.url_field or "url"})
+    record = job.prepare(
+        sources.open_corpus(options.data, fields, options.skip_bad_rows),
+        recipe,
+        options.out,
+        shards=options.shards,
+        overwrite=options.overwrite,
+        beam_options=options.beam_options,
+    )
+    if options.json:
+        console.show_json(record)
+        return
+    dropped = {f"dropped: {reason}": count for reason, count in record["dropped"].items() if count}
+    kept = {f"kept: {split}": record[split] for split in ("train", "validation")}
+    console.show_facts({"records": record["records"], **kept, **dropped}, as_json=False)
+    validation = f" --validation-data {os.path.join(options.out, VALIDATION)}"
+    console.show(f"\nTrain with --data {options.out}{validation if record['validation'] else ''}")
+
+
+def overlap(options: Options) -> None:
+    """Find the test targets that are in a pre-training corpus, by bigram recall."""
+    _import_beam()
+
+    from pegasus_jax.data.config import DataConfig
+    from pegasus_jax.data.files import Fields
+    from pegasus_jax.studies.corpus import overlap as job
+    from pegasus_jax.studies.corpus import sources, targets
+
+    data = DataConfig(
+        task=options.task,
+        files=tuple(options.data),
+        modules=tuple(options.module),
+        input_field=options.input_field,
+        target_field=options.target_field,
+        skip_bad_rows=options.skip_bad_rows,
+    )
+    fields = sources.CorpusText(**vars(Fields.text(options.corpus_field, options.text_unit)))
+    corpus = sources.open_corpus(options.corpus, fields, options.skip_bad_rows)
+    result = job.overlap(
+        targets.load_targets(data, options.split),
+        corpus,
+        min_words=options.min_target_words,
+        predictions=options.predictions,
+        out=options.out,
+        clean_corpus=options.clean_corpus,
+        overwrite=options.overwrite,
+        beam_options=options.beam_options,
+    )
+    console.show_json(result) if options.json else _show_overlap(result)
+
+
+def _import_beam() -> None:
+    logging.disable(logging.WARNING)  # It warns of each cloud library that it does without.
+    try:
+        importlib.import_module("apache_beam")
+    except ImportError as error:
+        raise UserError(
+            f"This command needs Apache Beam, which is an extra ({error}). Run "
+            "`pip install '.[beam]'` in a clone of pegasus-jax."
+        ) from error
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _show_overlap(result: Mapping[str, Any]) -> None:
+    facts = {"examples": result["examples"]}
+    facts |= {name: f"{result[name]:,} ({share:.2%})" for name, share in result["shares"].items()}
+    facts |= {name: result[name] for name in ("too_short", "documents", "matching_documents")}
+    facts |= {"bad_rows": result["bad_rows"]} if result["bad_rows"] else {}
+    console.show_facts(facts, as_json=False)
+    for name, subsets in result["scores"].items():
+        console.show(f"\n{name}\n{'':18}" + "".join(f"{key:>10}" for key in subsets["all"]))
+        for subset, scores in subsets.items():
+            examples, *means = scores.values()
+            console.show(f"{subset:18}{examples:>10,}" + "".join(f"{x:>10.2f}" for x in means))
+    longest = sorted(result["matches"], key=lambda row: -len(row["target"]))[:_SHOWN_MATCHES]
+    if longest:
+        console.show("\nThe longest matched targets (--out lists all):")
+    for row in longest:
+        target = " ".join(row["target"].split())[:200]
+        place = f"{row['recall']:.2f} in {row['file']}:{row['line']}"
+        console.show(console.printable(f"  {row['index']}: {target}\n    {place}"))

@@ -1,0 +1,103 @@
+"""A job's output folder. Its record says `finished` only once all else is in place."""
+
+import dataclasses
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pegasus_jax import paths
+from pegasus_jax.data import prepared
+from pegasus_jax.errors import RunError, require
+from pegasus_jax.studies.corpus.runner import SCRATCH_PREFIX
+
+# What `paths.write_bytes` leaves if it is killed.
+_PARTIAL = re.compile(r"\..+\.[0-9a-f]{32}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    folder: paths.Path
+    record: str
+    subfolder: str
+    contents: re.Pattern[str]
+    job: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+
+    @classmethod
+    def corpus(cls, folder: paths.PathLike) -> "Output":
+        return cls(paths.as_path(folder), prepared.RECORD, prepared.VALIDATION, prepared.SHARD)
+
+    def check(self, inputs: Iterable[str], *, overwrite: bool) -> None:
+        """Refuses a folder in which anything of worth would be lost."""
+        inside = [file for file in inputs if _resolved(file).startswith(self._inside)]
+        require(not inside, f"{self.folder} holds the input {min(inside, default='')}. {_ANOTHER}")
+        record = prepared.read_record(self.folder / self.record)
+        foreign = [
+            name
+            for name in self._names()
+            if not name.rpartition("/")[2].startswith(".")
+            and not (record and (name == self.record or self.contents.fullmatch(name)))
+        ]
+        require(
+            not foreign,
+            f"{self.folder} holds other files, such as {min(foreign, default='')}. {_ANOTHER}",
+        )
+        require(
+            overwrite or not (record and record["finished"]),
+            f"{self.folder} holds finished output. Choose another folder, or pass --overwrite.",
+        )
+
+    def begin(self) -> None:
+        paths.make_folder(self.folder)
+        self._write_record({"finished": False, "job": self.job})
+        for name in self._names():
+            last = name.rpartition("/")[2]
+            is_litter = last.startswith(SCRATCH_PREFIX) or _PARTIAL.fullmatch(last)
+            if is_litter or self.contents.fullmatch(name):
+                (self.folder / name).unlink()
+
+    def finish(self, facts: Mapping[str, Any], written: Iterable[str]) -> None:
+        record = prepared.read_record(self.folder / self.record) or {}
+        present = set(filter(self.contents.fullmatch, self._names()))
+        if record.get("job") != self.job or present != set(written):
+            raise RunError(
+                f"Something else changed {self.folder} while this job ran. Let any other job "
+                "there end, and run the command again."
+            )
+        self._write_record({"finished": True, **facts})
+
+    @property
+    def _inside(self) -> str:
+        return f"{_resolved(str(self.folder))}/"
+
+    def _names(self) -> list[str]:
+        names = paths.names_in(self.folder)
+        inner = paths.names_in(self.folder / self.subfolder) if self.subfolder in names else []
+        if inner or (self.subfolder in names and (self.folder / self.subfolder).is_dir()):
+            names.remove(self.subfolder)
+        return names + [f"{self.subfolder}/{name}" for name in inner]
+
+    def _write_record(self, facts: Mapping[str, Any]) -> None:
+        text = json.dumps({"format": prepared.FORMAT, **facts}, indent=2) + "\n"
+        paths.write_bytes(self.folder / self.record, text.encode())
+
+
+_ANOTHER = "Choose a new or empty folder."
+
+
+def json_line(**fields: Any) -> bytes:
+    return json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+
+
+def write_lines(folder: str, name: str, lines: Iterable[bytes]) -> None:
+    """Whole or not at all, so that a bundle may run twice, even at once."""
+    file = paths.Path(f"{folder}/{name}")
+    if not paths.is_remote(file):
+        file.parent.mkdir(exist_ok=True)
+    paths.write_bytes(file, b"".join(lines))
+
+
+def _resolved(name: str) -> str:
+    return name if paths.is_remote(name) else os.path.realpath(name)
