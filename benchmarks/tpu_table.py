@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 PODS = ("v4-256", "v5e-256", "v5p-256", "v6e-256", "v5e-128x2")
-SMALL_SLICES = ("v4-32", "v5e-16")
+SMALL_SLICE = "v5e-16"
 PRETRAINING = {"base": "runs/base.gin", "large": "runs/large_c4.gin"}
 COLUMNS = (
     *("Job", "Preset", "Rows a chip", "HBM, GiB", "Step, s", "Utilization"),
@@ -28,9 +28,8 @@ def jobs() -> list[tuple[str, str, list[str]]]:
     ]
     finetuning = ["--stage", "finetune", "--gin_file", "tasks/cnn_dailymail.gin"]
     return found + [
-        (f"{model.upper()} on CNN/DailyMail", preset, [*finetuning, "--model", model])
+        (f"{model.upper()} on CNN/DailyMail", SMALL_SLICE, [*finetuning, "--model", model])
         for model in PRETRAINING
-        for preset in SMALL_SLICES
     ]
 
 

@@ -13,7 +13,7 @@ def keep_compiled_programs(workdir: paths.Path | None = None) -> None:
 
     Hosts must share one cache, and those in a cloud come and go, so theirs is in the workdir.
     """
-    if jax.config.jax_compilation_cache_dir is not None:
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     if workdir and (paths.is_remote(workdir) or jax.process_count() > 1):
         jax.config.update("jax_compilation_cache_dir", str(workdir / "compiled"))

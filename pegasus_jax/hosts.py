@@ -3,7 +3,7 @@
 import functools
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -103,6 +103,13 @@ def gather(value: Any) -> list[Any]:
         padded = encoded.ljust(1 << max(10, longest.bit_length()))
         rows = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
     return [json.loads(row.tobytes()) for row in rows]
+
+
+def require_agreement(settings: Mapping[str, Any], remedy: str) -> None:
+    """Hosts that differ would mix their results in one batch, or wait for each other for ever."""
+    everyones = gather({name: str(value) for name, value in settings.items()})
+    differing = [name for name in settings if len({each[name] for each in everyones}) > 1]
+    require(not differing, f"The hosts differ in {', '.join(differing)}. {remedy}")
 
 
 def together(work: Callable[[], T]) -> T:

@@ -68,7 +68,7 @@ class Summarizer:
         self.decoding = hosts.together(lambda: _decoding(source, settings))
         self._vocabulary = about.vocabulary
         self._input_length = about.input_length if input_length is None else input_length
-        _require_hosts_agree(
+        shared = dict(
             checkpoint=json_digest([source.checksums, str(about.model), about.vocabulary.digest]),
             input_length=self._input_length,
             batch_size=batch_size,
@@ -77,6 +77,7 @@ class Summarizer:
             compute=compute,
             **dataclasses.asdict(self.decoding),
         )
+        hosts.require_agreement(shared, "Give all the same checkpoint and settings.")
         require(
             is_whole(self._input_length, 2),
             f"The input length is {input_length!r}. Give 2 or more.",
@@ -200,16 +201,6 @@ def _decoding(source: Checkpoint, settings: dict[str, Any]) -> DecodingConfig:
     given = {name: value for name, value in settings.items() if value is not None}
     length = about.decoding.max_length or about.target_length
     return about.decoding.override({"max_length": length} | given)
-
-
-def _require_hosts_agree(**settings: Any) -> None:
-    """Hosts that differ would mix their weights in one batch, or wait for each other for ever."""
-    everyones = hosts.gather({name: str(value) for name, value in settings.items()})
-    differing = [name for name in settings if len({each[name] for each in everyones}) > 1]
-    require(
-        not differing,
-        f"The hosts differ in {', '.join(differing)}. Give all the same checkpoint and settings.",
-    )
 
 
 def _from_first_host(groups: Iterator[list[np.ndarray]], length: int) -> Iterator[list[np.ndarray]]:

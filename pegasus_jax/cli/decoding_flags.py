@@ -60,9 +60,11 @@ def open_checkpoint(options: Options) -> tuple["Checkpoint", "RunConfig"]:
     from pegasus_jax import config, hosts
     from pegasus_jax.checkpoints.on_hosts import find_on_all_hosts
     from pegasus_jax.compilation_cache import keep_compiled_programs
+    from pegasus_jax.memory import keep_freed_memory
     from pegasus_jax.training.config import section_values
 
     run = config.load(*flags.gin_inputs(options))
+    keep_freed_memory()
     hosts.connect()
     keep_compiled_programs()
     checkpoint = find_on_all_hosts(options.checkpoint)

@@ -28,12 +28,12 @@ def train_vocabulary(
     """A vocabulary of `size` pieces, or of fewer if the text is short and `exact_size` is off."""
     require(size >= 8, f"A vocabulary of {size} pieces is too small. Raise --size.")
     require(any(text.strip() for text in texts), "The data holds no text to learn pieces from.")
+    # Each only once: the trainer's time grows with the square of a repeated stretch's length.
+    passages = dict.fromkeys(passage for text in texts for passage in _PASSAGE.findall(text))
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=(
-                passage.replace("\n", "<n>") for text in texts for passage in _PASSAGE.findall(text)
-            ),
+            sentence_iterator=(passage.replace("\n", "<n>") for passage in passages),
             model_writer=model,
             model_type=kind,
             vocab_size=size,

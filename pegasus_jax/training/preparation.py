@@ -73,7 +73,10 @@ def prepare(
     in_force = settings.Settings(config.data, config.objective, None, manifest)
     with settings.use(in_force):
         vocabulary = hosts.together(lambda: given_vocabulary(tasks, resumed or source))
-        _check_hosts_agree(config.values() | {"the vocabulary": vocabulary and vocabulary.digest})
+        hosts.require_agreement(
+            config.values() | {"the vocabulary": vocabulary and vocabulary.digest},
+            "Run the same command on each, with the same paths and files.",
+        )
         layout = registry.batch_layout(tasks, config.training.batch_size)
         if source:
             warm_start.check_source(source, config.model, trains_decoder=layout.target_length > 0)
@@ -144,15 +147,6 @@ def _inherit(config: RunConfig, parent: Checkpoint | None, resumed: Checkpoint |
             training = dataclasses.replace(config.training, init_from=names[0])
             config = dataclasses.replace(config, training=training)
     return config
-
-
-def _check_hosts_agree(ours: dict[str, Any]) -> None:
-    differing = {key for theirs in hosts.gather(ours) for key in ours if theirs[key] != ours[key]}
-    require(
-        not differing,
-        f"The hosts differ in {', '.join(sorted(differing))}. Run the same command on each, "
-        "with the same paths and files.",
-    )
 
 
 def _map_on_hosts(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:

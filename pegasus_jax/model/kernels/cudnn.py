@@ -15,7 +15,9 @@ def attend(
     emulate: bool,
 ) -> jax.Array:
     read_BTHK = jax.nn.dot_product_attention(
-        *(x.swapaxes(1, 2) for x in (queries_BHTK, keys_BHSK, values_BHSK)),
+        queries_BHTK.swapaxes(1, 2),
+        keys_BHSK.swapaxes(1, 2),
+        values_BHSK.swapaxes(1, 2),
         mask=mask.dense()[:, None],
         scale=1.0,
         implementation="xla" if emulate else "cudnn",
