@@ -1,5 +1,6 @@
 """From gin files and bindings to frozen dataclasses. Nothing below this module knows of gin."""
 
+import contextlib
 import dataclasses
 import io
 import math
@@ -8,7 +9,7 @@ import re
 import tokenize
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import gin
@@ -31,12 +32,16 @@ _PATH_SETTINGS = (
     "Data.vocab",
     "Training.init_from",
 )
-_SETTINGS = [
-    f"{s}.{field.name}" for s, kind in SECTIONS.items() for field in dataclasses.fields(kind)
-]
+_SETTINGS: list[str] = []
+
+
+def register(name: str, section: Any) -> None:
+    gin.register(name, module="pegasus_jax")(section)
+    _SETTINGS.extend(f"{name}.{field.name}" for field in dataclasses.fields(section))
+
 
 for _name, _section in SECTIONS.items():
-    gin.register(_name, module="pegasus_jax")(_section)
+    register(_name, _section)
 
 
 def preset(kind: str, name: str) -> str:
@@ -47,22 +52,32 @@ def preset(kind: str, name: str) -> str:
 
 
 def with_hardware_presets(files: Sequence[str], tpu: str, slices: int) -> list[str]:
-    """A user's files may tune a slice's preset, but an old run's XLA flags must not outlive it."""
+    """The gin files for a --tpu, and then the user's, which may tune them."""
     chosen, folder = Slice.parse(tpu), GIN_FOLDER / "hardware"
+    generation = str(folder / f"{chosen.generation.name}.gin")
     own = (folder / f"{name}.gin" for name in (chosen.name, f"{chosen.name}x{slices}"))
-    generation = folder / f"{chosen.generation.name}.gin"
-    return [*(str(file) for file in own if file.exists()), *files, str(generation)]
+    ordered = [generation, *(str(file) for file in own if file.exists())]
+    for file in files:
+        # A run's record has the XLA flags of the hardware that it was on before.
+        ordered += [file, generation] if os.path.basename(file) == "config.gin" else [file]
+    return ordered
 
 
-def load(files: Sequence[paths.PathLike] = (), bindings: Sequence[str] = ()) -> RunConfig:
-    """Later files override earlier ones, and bindings override files."""
+def parse(files: Sequence[paths.PathLike], bindings: Sequence[str]) -> str:
+    """Replaces gin's state, and returns it as text."""
     gin.clear_config()
     for file in files:
         _parse(f"include {os.fspath(file)!r}", os.fspath(file))
     for binding in bindings:
         _parse(binding, f"the binding {binding!r}")
-    _refuse_unused(gin.config_str(max_line_length=1 << 20))
+    text = gin.config_str(max_line_length=1 << 20)
+    _refuse_unused_macros(text)
+    return text
 
+
+def load(files: Sequence[paths.PathLike] = (), bindings: Sequence[str] = ()) -> RunConfig:
+    """Later files override earlier ones, and bindings override files."""
+    _refuse_scopes(parse(files, bindings))
     sections, bound = {}, set()
     for name, section in SECTIONS.items():
         try:
@@ -71,13 +86,24 @@ def load(files: Sequence[paths.PathLike] = (), bindings: Sequence[str] = ()) -> 
             raise UserError(f"{name} uses a macro that has no value. Define it. {error}") from error
         kinds = typing.get_type_hints(section)
         sections[name.lower()] = section(
-            **{key: _checked(f"{name}.{key}", value, kinds[key]) for key, value in values.items()}
+            **{key: checked(f"{name}.{key}", value, kinds[key]) for key, value in values.items()}
         )
         bound |= {f"{name}.{key}" for key in values}
     config = RunConfig(**sections, bound=frozenset(bound))
     if config.objective.stop_list:
         stop_words(config.data.language)
     return config
+
+
+@contextlib.contextmanager
+def skipping_files(is_skipped: Callable[[str], bool]) -> Iterator[None]:
+    """Has `load` take some gin files for empty, without looking for them."""
+    reader = (lambda name: io.StringIO(), is_skipped)
+    gin.config._FILE_READERS.insert(0, reader)
+    try:
+        yield
+    finally:
+        gin.config._FILE_READERS.remove(reader)
 
 
 def as_bindings(values: Mapping[str, Any]) -> list[str]:
@@ -92,7 +118,7 @@ def _find(name: str) -> paths.Path | None:
 
 
 def _open(name: str) -> io.StringIO:
-    content = typing.cast(paths.Path, _find(name)).read_bytes()
+    content = paths.read_bytes(typing.cast(paths.Path, _find(name)))
     is_utf16 = content[:2] in (b"\xff\xfe", b"\xfe\xff")
     text = io.StringIO(content.decode("utf-16" if is_utf16 else "utf-8-sig"), newline=None)
     text.name = name
@@ -111,6 +137,8 @@ def _no_such_file(name: str) -> UserError:
 def _parse(text: str, source: str) -> None:
     try:
         gin.parse_config(text)
+    except paths.StorageError:
+        raise
     except OSError as error:
         missing = re.search(r"Unable to open file: (.*?)\. Searched", str(error))
         if not missing:
@@ -147,19 +175,22 @@ def _explain(message: str) -> str:
     return message
 
 
-def _refuse_unused(text: str) -> None:
-    """Gin accepts any macro or scope, so a mistyped one would do nothing, silently."""
+def _refuse_unused_macros(text: str) -> None:
+    """Gin accepts any macro, so a mistyped one would do nothing, silently."""
     for name in re.findall(r"^([\w/]+) = ", text, re.MULTILINE):
         require(
             re.search(rf"%{name}\b", text) is not None,
             f"{name} is set, but it is not a setting and nothing refers to %{name}. A setting has "
             "a section, as in Training.steps; a work directory's config.gin lists them all.",
         )
+
+
+def _refuse_scopes(text: str) -> None:
     if scoped := re.search(rf"^[\w/]+/((?:{'|'.join(SECTIONS)})\.\w+)", text, re.MULTILINE):
         raise UserError(f"{scoped[0]} has a scope, and would be ignored. Write {scoped[1]}.")
 
 
-def _checked(name: str, value: Any, kind: Any) -> Any:
+def checked(name: str, value: Any, kind: Any) -> Any:
     try:
         value = _convert(value, kind)
     except TypeError:

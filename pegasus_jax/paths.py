@@ -22,6 +22,10 @@ for _protocol in ("gs", "gcs"):
 PathLike = str | os.PathLike[str]
 
 
+class StorageError(OSError):
+    """Cloud Storage failed, which may pass. Never make it a UserError, which is not retried."""
+
+
 def is_remote(path: PathLike) -> bool:
     return "://" in os.fspath(path)
 
@@ -38,7 +42,7 @@ def as_path(path: PathLike) -> Path:
 
 
 def exists(path: Path) -> bool:
-    with _plain_errors(path):
+    with plain_errors(path):
         return path.exists()
 
 
@@ -71,14 +75,14 @@ def read_bytes(path: Path) -> bytes:
     if not is_remote(path):
         return path.read_bytes()
     # In one request. Path.read_bytes asks for the size first, which may be the old version's.
-    with _plain_errors(path):
+    with plain_errors(path):
         return _storage().cat_file(str(path), concurrency=1)
 
 
 def write_bytes(path: Path, content: bytes) -> None:
     """Replaces a file so that a reader, or a crash, sees the old content or the new."""
     if is_remote(path):
-        with _plain_errors(path):
+        with plain_errors(path):
             _storage().pipe_file(str(path), content)  # An object appears only when complete.
         return
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
@@ -107,6 +111,8 @@ def make_folder(path: Path) -> None:
             _check_remote_folder(path)
         else:
             path.mkdir(parents=True, exist_ok=True)
+    except StorageError:
+        raise
     except OSError as error:
         raise UserError(
             f"Cannot create the folder {path}: {error.strerror or error}. Choose another path."
@@ -118,7 +124,7 @@ def names_in(folder: Path) -> list[str]:
     if not is_remote(folder):
         return sorted(child.name for child in folder.iterdir()) if folder.is_dir() else []
     try:
-        with _plain_errors(folder):
+        with plain_errors(folder):
             listed = _storage().ls(str(folder))
     except FileNotFoundError:
         return []
@@ -135,7 +141,7 @@ def _check_remote_folder(path: Path) -> None:
     )
     try:
         # Listing needs no permission on the bucket itself, as asking whether it exists would.
-        with _plain_errors(path):
+        with plain_errors(path):
             _storage().ls(str(path).split("/")[2], max_results=1)
     except FileNotFoundError as error:
         raise FileNotFoundError("its bucket does not exist") from error
@@ -146,7 +152,7 @@ def _files_matching(pattern: Path) -> Iterator[str]:
         for name in glob.glob(str(pattern), recursive=True):
             yield from _files_under(Path(name))
         return
-    with contextlib.suppress(FileNotFoundError), _plain_errors(pattern):
+    with contextlib.suppress(FileNotFoundError), plain_errors(pattern):
         dotted = [part for part in pattern.parts if part.startswith(".")]
         for name, facts in _storage().glob(str(pattern), detail=True).items():
             # As on a disk, only a pattern that spells out the dot matches a hidden name.
@@ -158,7 +164,7 @@ def _files_matching(pattern: Path) -> Iterator[str]:
 
 def _files_under(path: Path) -> Iterator[str]:
     if is_remote(path):
-        with _plain_errors(path):
+        with plain_errors(path):
             names = _storage().find(str(path))  # One listing, however many files and folders.
         for name in names:
             inner_parts = _in_storage(name).relative_to(path).parts
@@ -188,7 +194,7 @@ def _storage() -> fsspec.AbstractFileSystem:
 
 
 @contextlib.contextmanager
-def _plain_errors(path: Path) -> Iterator[None]:
+def plain_errors(path: Path) -> Iterator[None]:
     """Turns the storage client's own exceptions into those that a disk would raise."""
     try:
         yield
@@ -198,4 +204,4 @@ def _plain_errors(path: Path) -> Iterator[None]:
         cause = str(error).strip().rpartition("\n")[2] or type(error).__name__
         if getattr(error, "code", None) == 401 or str(error).startswith("Forbidden"):
             raise PermissionError(f"These credentials give no access to {path}: {cause}") from error
-        raise OSError(f"Cloud Storage failed on {path}: {cause}") from error
+        raise StorageError(f"Cloud Storage failed on {path}: {cause}") from error

@@ -60,7 +60,7 @@ def _add_launch_flags(parser: Parser) -> None:
     group.add_argument("--dry-run", action="store_true", help="print the commands, and run none")
     for flag, default, text in (
         ("--retries", 3, "after failures with no new checkpoint"),
-        ("--stall-minutes", 30.0, "without a step, before a restart"),
+        ("--stall-minutes", 30.0, "without a step, before a restart; 4 times that if busy"),
         ("--poll-seconds", 30.0, "between looks at the job"),
     ):
         text = f"{text} (default: {default:g})"

@@ -27,7 +27,6 @@ with contextlib.suppress(RuntimeError):  # Too late if the calling program has u
     for _kind in ("GPU", "TPU"):
         tf.config.set_visible_devices([], _kind)
 
-LOW_RESOURCE_SPLITS = tuple(f"train[:{size}]" for size in (10, 100, 1000, 10_000))
 _FEWEST_TO_HOLD_OUT_FROM = 100
 
 
@@ -60,9 +59,10 @@ class RecordSource(seqio.DataSource):
 
     @property
     def splits(self) -> Sequence[str]:
-        names = list(self._places(self._origin()))
+        """Without slices such as train[:100], whose names SeqIO's cache would take for globs."""
+        names = list(self._places(self.origin()))
         if "train" in names:
-            names += ["validation", *(LOW_RESOURCE_SPLITS if self.pairs else ())]
+            names.append("validation")
         return tuple(dict.fromkeys(names))
 
     @property
@@ -106,7 +106,7 @@ class RecordSource(seqio.DataSource):
 
     def open(self, split: str) -> Split:
         """The records of a split. `train[:N]` is the first N of train."""
-        origin = self._origin()
+        origin = self.origin()
         places = self._places(origin)
         name, first = re.fullmatch(r"(?s)(.*?)(?:\[:(\d+)\])?", split).groups()  # type: ignore[union-attr]
         holds_out = "train" in places and "validation" not in places
@@ -123,7 +123,7 @@ class RecordSource(seqio.DataSource):
             )
         return records.first(int(first)) if first else records
 
-    def _origin(self) -> Origin:
+    def origin(self) -> Origin:
         """The registered origin, unless the run names other data or fields for this task."""
         data, registered = settings.current().data, self.registered_origin
         location = (data.task == self._task and data.files) or data.sources.get(self._task)
@@ -166,7 +166,7 @@ class RecordSource(seqio.DataSource):
         def fields_for(files: int) -> Fields:
             if self.pairs:
                 return Fields.pair(input_field, target_field)
-            is_many = files > 1 or (files == 1 and paths.as_path(place[0]).is_dir())
+            is_many = files > 1 or (files == 1 and paths.names_in(paths.as_path(place[0])))
             unit = "file" if data.text_unit == "auto" and is_many else data.text_unit
             return Fields.text(input_field, unit)
 

@@ -40,15 +40,17 @@ class Lease:
         paths.make_folder(self._workdir)
         other = self.read()
         if other and self._is_running(other):
-            raise self._refusal(other)
+            raise self.refusal(other)
         try:
             self._write()
+        except paths.StorageError:
+            raise
         except OSError as error:
             raise UserError(f"Cannot write to {self._workdir}: {error}. Choose another.") from error
         # Of two jobs that start together, the later write wins and the other sees that.
         time.sleep(_SETTLE_SECONDS[paths.is_remote(self._file)])
         if not self._is_ours():
-            raise self._refusal(self.read() or {})
+            raise self.refusal(self.read() or {})
         self._renewer.start()
         return self._holder["token"]
 
@@ -73,6 +75,12 @@ class Lease:
             return json.loads(paths.read_bytes(self._file))
         except (FileNotFoundError, ValueError):
             return None
+
+    def refusal(self, other: dict[str, Any]) -> UserError:
+        return UserError(
+            f"Another job is running in {self._workdir} (process {other.get('pid')} on "
+            f"{other.get('host')}). Stop it, or choose another --workdir."
+        )
 
     def _is_ours(self) -> bool:
         return (self.read() or {}).get("token") == self._holder["token"]
@@ -109,12 +117,6 @@ class Lease:
 
     def _write(self) -> None:
         paths.write_bytes(self._file, json.dumps(self._holder).encode())
-
-    def _refusal(self, other: dict[str, Any]) -> UserError:
-        return UserError(
-            f"Another job is running in {self._workdir} (process {other.get('pid')} on "
-            f"{other.get('host')}). Stop it, or choose another --workdir."
-        )
 
 
 @contextlib.contextmanager

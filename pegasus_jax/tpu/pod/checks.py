@@ -2,11 +2,9 @@
 
 import contextlib
 import dataclasses
-import io
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
-import gin
 import jax
 import seqio
 
@@ -41,11 +39,14 @@ class Checks:
 
     def load(self, files: Sequence[str], bindings: Sequence[str]) -> RunConfig:
         jax.config.update("jax_platforms", "cpu")  # This machine may be one of the workers.
-        with self._skipping_remote_gin_files():
-            config = configuration.load(files, bindings)
-        readable = [name for name in config.data.modules if self._can_read(name)]
-        self._is_partial |= len(readable) < len(config.data.modules)
-        registry.import_tasks(readable)
+        try:
+            with configuration.skipping_files(self._skips):
+                config = configuration.load(files, bindings)
+        except UserError as error:
+            if self._is_partial:
+                raise UserError(f"{error} A dry run does not read gin files on gs://.") from error
+            raise
+        registry.import_tasks([name for name in config.data.modules if not self._skips(name)])
         return config
 
     def run(self, config: RunConfig) -> bool:
@@ -96,7 +97,7 @@ class Checks:
         if not isinstance(task, PegasusTask):
             self.unchecked.append(f"the data of {task.name}, a SeqIO task with its own source")
             return
-        if name := task.source._origin().tfds_name:
+        if name := task.source.origin().tfds_name:
             folder = config.data.tfds_dir or os.environ.get("TFDS_DATA_DIR")
             folder = folder or "~/tensorflow_datasets"
             flag = """--gin.Data.tfds_dir="'gs://BUCKET/FOLDER'\""""
@@ -150,22 +151,10 @@ class Checks:
             self.unchecked.append(path)
         return False
 
-    @contextlib.contextmanager
-    def _skipping_remote_gin_files(self) -> Iterator[None]:
-        def skip(name: str) -> io.StringIO:
-            self._is_partial = True
-            return io.StringIO()
-
-        reader = (skip, lambda name: not self._can_read(name))
-        gin.config._FILE_READERS.insert(0, reader)
-        try:
-            yield
-        except UserError as error:
-            if self._is_partial:
-                raise UserError(f"{error} A dry run does not read gin files on gs://.") from error
-            raise
-        finally:
-            gin.config._FILE_READERS.remove(reader)
+    def _skips(self, gin_file_or_module: str) -> bool:
+        is_skipped = not self._can_read(gin_file_or_module)
+        self._is_partial |= is_skipped
+        return is_skipped
 
 
 class _Sample(Manifest):

@@ -72,7 +72,7 @@ def delete(records: Records) -> None:
             job, state = records.read()
             cloud = Gcloud(job.request, job.token)
             if found := cloud.find():
-                release(job, cloud, Workers(job, records, cloud), found)
+                release(job, cloud, Workers(job, records, cloud), found, was_kept=True)
                 log.info("Deleted the slice %s. The work directory is kept.", job.request)
             state.slice = "none"
             records.write(job, state)

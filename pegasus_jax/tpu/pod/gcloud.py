@@ -23,19 +23,22 @@ PROJECT = ["gcloud", "config", "get", "project"]
 _TPUS = ["gcloud", "compute", "tpus"]
 _USER = "pegasus"  # One home on the workers, from whichever machine the job is supervised.
 _TIMEOUT_SECONDS = 900
-_TROUBLES: dict[Trouble, str] = {  # The first that matches.
-    "passing": r"capacity|stockout|per minute|rate.?limit|connection|network is unreachable|"
-    r"timed? ?out|max retries|unavailable|DEADLINE_EXCEEDED|internal error|ABORTED|ALREADY_EXISTS",
-    "quota": r"quota",
-    "refused": r"PERMISSION_DENIED|UNAUTHENTICATED|INVALID_ARGUMENT|NOT_FOUND|gcloud auth login|"
-    r"SERVICE_DISABLED|unrecognized arguments|argument --",
-}
+# The first that matches. A failed call names its status; a failed operation has only its number.
+_TROUBLES: list[tuple[Trouble, str]] = [
+    ("refused", r'PERMISSION_DENIED|UNAUTHENTICATED|INVALID_ARGUMENT|"code": (3|7|16)\b'),
+    ("passing", r"(?i)capacity|stockout|per minute|rate.?limit|connection|network is unreachable"),
+    ("quota", r"[Qq]uota|\b[A-Z_]{4,} limit"),
+    ("passing", r"(?i)timed? ?out|max retries|unavailable|internal error|DEADLINE_EXCEEDED"),
+    ("passing", r'RESOURCE_EXHAUSTED|ABORTED|ALREADY_EXISTS|INTERNAL|"code": (4|6|8|10|13|14)\b'),
+    ("refused", r'NOT_FOUND|"code": 5\b|SERVICE_DISABLED|gcloud auth login|[Rr]eauthenticat'),
+    ("refused", r"unrecognized arguments|argument --"),
+]
 
 
 class GcloudError(RunError):
     @property
     def trouble(self) -> Trouble:
-        matching = (kind for kind, text in _TROUBLES.items() if re.search(text, str(self), re.I))
+        matching = (kind for kind, text in _TROUBLES if re.search(text, str(self)))
         return next(matching, "unknown")
 
 
@@ -59,6 +62,7 @@ class Found:
     accelerator_type: str
     is_ours: bool
     error: str = ""
+    is_deleted_by_hand: bool = False  # Deleting a node leaves its queued resource behind.
 
     @property
     def is_active(self) -> bool:
@@ -67,6 +71,10 @@ class Found:
     @property
     def is_lost(self) -> bool:
         return self.state in ("SUSPENDED", "FAILED", "PREEMPTED", "TERMINATED", "STOPPED")
+
+    @property
+    def is_going(self) -> bool:
+        return self.state in ("SUSPENDING", "DELETING")
 
 
 class Gcloud:
@@ -120,13 +128,15 @@ class Gcloud:
             prefix = several.get("nodeIdPrefix", self.request.name)
             numbered = [f"{prefix}-{index}" for index in range(several.get("nodeCount", 0))]
             nodes += [spec["nodeId"]] if "nodeId" in spec else numbered
-        node = specs[0].get("node", {})
+        node, error = specs[0].get("node", {}), state.get("failedData", {}).get("error")
         return Found(
             state=state.get("state", "UNKNOWN"),
             nodes=list(dict.fromkeys(nodes)) or self.request.nodes,
             accelerator_type=node.get("acceleratorType", ""),
             is_ours=node.get("description") == self._mark,
-            error=state.get("failedData", {}).get("error", {}).get("message", ""),
+            error=json.dumps(error) if error else "",
+            is_deleted_by_hand=state.get("state") in ("SUSPENDING", "SUSPENDED")
+            and state.get("stateInitiator") == "USER",
         )
 
     def check_fits(self, found: Found) -> None:
@@ -179,7 +189,12 @@ def default_project() -> str:
 
 def refusal(error: GcloudError) -> UserError:
     remedy = "Check `gcloud auth list`, --project, --zone and the slice's flags."
-    if error.trouble == "quota":
+    if "IN_USE_ADDRESSES" in str(error):
+        remedy = (
+            "Each worker takes an external address. Ask for more of that quota, or set up Cloud "
+            "NAT and pass --create-flag=--internal-ips, with --internal-ip inside that network."
+        )
+    elif error.trouble == "quota":
         remedy = (
             "Ask for more TPU quota, delete slices that use it, or choose another --zone or a "
             "smaller --tpu. Spot slices have a quota of their own."
@@ -191,7 +206,7 @@ def _checked(command: Command, *, may_be_missing: bool = False) -> str | None:
     (answer,) = _run([command])
     if not answer.status:
         return answer.out
-    if may_be_missing and "NOT_FOUND" in answer.err:
+    if may_be_missing and re.search(r'NOT_FOUND|"code": 5\b', answer.err):
         return None
     raise GcloudError(answer.complaint)
 

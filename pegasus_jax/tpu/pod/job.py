@@ -93,6 +93,14 @@ class Job:
 
 Outcome = Literal["done", "stopped", "failed", "refused"]
 Cause = Literal["preempted", "stalled", "crashed", "busy", "stopped"]
+Holding = Literal[
+    "none",
+    "requested",  # It may not exist.
+    "queued",
+    "granted",  # It is this job's to use.
+    "kept",  # It was left up, so another job may be using it.
+    "deleting",
+]
 
 
 @dataclasses.dataclass
@@ -101,15 +109,16 @@ class State:
     outcome: Outcome | None = None
     message: str = ""  # Why it ended, or is being halted.
     cause: Cause | None = None  # Of the halt.
-    slice: Literal["none", "requested", "seen", "deleting"] = "none"
+    slice: Holding = "none"
     had_slice: bool = False
+    had_answer: bool = False  # From any worker, so ssh can work.
     attempt: int = 0
     task: str = ""
     offsets: dict[str, int] = dataclasses.field(default_factory=dict)  # Into each worker's log.
     step: int | None = None
     preemptions: int = 0
-    stalls: int = 0
-    failures: int = 0  # Since the checkpoint below.
+    stalls: int = 0  # These two count from the checkpoint below.
+    failures: int = 0
     checkpoint: int | None = None
     updated: float = 0.0
 

@@ -11,7 +11,7 @@ from pegasus_jax.tpu.pod import gcloud
 from pegasus_jax.tpu.pod.bundle import Bundle, make_bundle
 from pegasus_jax.tpu.pod.checks import Checks
 from pegasus_jax.tpu.pod.gcloud import Found, Gcloud, GcloudError
-from pegasus_jax.tpu.pod.job import Job, Policy, Request, State
+from pegasus_jax.tpu.pod.job import Holding, Job, Policy, Request, State
 from pegasus_jax.tpu.pod.records import Records
 from pegasus_jax.tpu.pod.workers import Action, remote_command
 from pegasus_jax.training.config import RunConfig
@@ -54,7 +54,7 @@ def launch(checks: Checks, config: RunConfig, request: Request, policy: Policy) 
             (records.read()[1] if records.exist() else State()) == state,
             f"Another command has just changed the job in {job.workdir}. Run this one again.",
         )
-        fresh = State(attempt=state.attempt, slice="requested" if found else "none")
+        fresh = State(attempt=state.attempt, slice=_holding(found))
         records.register(job, fresh, bundle.content)
     return True
 
@@ -103,6 +103,14 @@ def _contents(bundle: Bundle, checks: Checks) -> str:
             *(f"  {each}" for each in shipped),
         ]
     )
+
+
+def _holding(found: Found | None) -> Holding:
+    if not found:
+        return "none"
+    if found.is_ours and (found.is_lost or found.is_going):
+        return "deleting"  # Whatever ended it was before this launch.
+    return "kept" if found.is_active else "queued"
 
 
 def _wanted(request: Request) -> Request:

@@ -26,9 +26,9 @@ class _SupervisorLease(Lease):
         try:
             super().check(now=now)
         except RunError as error:
-            raise self._refusal(self.read() or {}) from error
+            raise self.refusal(self.read() or {}) from error
 
-    def _refusal(self, other: dict[str, Any]) -> UserError:
+    def refusal(self, other: dict[str, Any]) -> UserError:
         return Supervised(f"The job is supervised by {whereabouts(other)}.")
 
 
@@ -109,12 +109,14 @@ class Records:
     def supervisor(self) -> dict[str, Any] | None:
         return self._lease.read()
 
-    def training_heartbeat(self) -> dict[str, Any] | None:
-        """Changes every few seconds while the job's first host lives."""
-        return Lease(self.workdir).read()
+    def progress(self) -> object:
+        """Changes when steps are logged or saved. The job's lease changes in a hang too."""
+        metrics = self.workdir / "metrics.jsonl"
+        with paths.plain_errors(metrics):
+            return metrics.exists() and paths.revision(metrics), self.latest_checkpoint()
 
     def latest_checkpoint(self) -> int | None:
-        with paths._plain_errors(self.workdir):
+        with paths.plain_errors(self.workdir):
             return max(whole_steps(self.workdir / "checkpoints"), default=None)
 
     def request_stop(self) -> None:

@@ -15,8 +15,14 @@ from pegasus_jax.tpu.pod.attempts import Attempts
 from pegasus_jax.tpu.pod.gcloud import Found, Gcloud, GcloudError
 from pegasus_jax.tpu.pod.journal import Journal
 from pegasus_jax.tpu.pod.records import Records
-from pegasus_jax.tpu.pod.release import release
+from pegasus_jax.tpu.pod.release import cost_notice, release, unknown_cost_notice
 from pegasus_jax.tpu.pod.workers import Workers
+
+_SSH_REFUSALS = 3  # The first may only mean that a new key has not reached the workers yet.
+_SSH_REMEDY = (
+    "ssh has never worked. Check this account's roles (TPU Admin and Service Account User, and "
+    "with OS Login its role too), the firewall for port 22, and whether you need --internal-ip."
+)
 
 
 class Supervisor:
@@ -27,7 +33,6 @@ class Supervisor:
         self._workers = Workers(self.job, records, self._cloud)
         self._attempts = Attempts(self._journal, self._workers)
         self._is_stopping = False
-        self._heartbeat: object = None
         self._answered_at = time.monotonic()
 
     def run(self) -> None:
@@ -41,6 +46,8 @@ class Supervisor:
                 pass
         except BaseException as error:
             self._journal.note(f"The supervisor quit: {str(error) or type(error).__name__}")
+            if self.state.slice != "none":
+                self._journal.note(unknown_cost_notice(self.job))
             with contextlib.suppress(OSError, UserError):
                 self._journal.save()
             raise
@@ -56,18 +63,25 @@ class Supervisor:
             self._journal.save()
             if before == "ended":
                 return True
-        except PermissionError:
-            raise
         except (GcloudError, OSError) as error:
-            if isinstance(error, GcloudError) and error.trouble == "refused":
-                raise gcloud.refusal(error) from error
-            self._journal.notify(f"Trying again after: {error}")
+            self._on_error(error)
             self._answered_at = time.monotonic()  # The silence may be ours, not the workers'.
             with contextlib.suppress(OSError):
                 self._journal.save()
         if self.state.phase == before and not self._attempts.has_backlog:
             time.sleep(self.job.policy.poll_seconds)
         return False
+
+    def _on_error(self, error: Exception) -> None:
+        """Credentials can be renewed, so a refusal is final only while no slice is at stake."""
+        state = self.state
+        if isinstance(error, GcloudError) and error.trouble == "refused":
+            error = gcloud.refusal(error)
+        was_denied = state.slice == "requested" and state.outcome == "refused"
+        is_at_stake = state.had_slice or not (state.slice == "none" or was_denied)
+        if isinstance(error, UserError | PermissionError) and not is_at_stake:
+            raise error
+        self._journal.notify(f"Trying again after: {error}")
 
     def _look(self) -> None:
         state = self.state
@@ -77,11 +91,14 @@ class Supervisor:
             self._request_slice()
             return
         if state.slice == "deleting" and found.is_ours:
-            if found.state != "DELETING":
+            if not found.is_going:
                 self._cloud.delete()
             return
-        state.slice = "seen"
-        if found.is_lost:
+        if state.slice not in ("granted", "kept"):
+            state.slice = "queued"
+        if found.is_deleted_by_hand and (found.is_ours or state.had_slice):
+            self._on_deleted()
+        elif found.is_lost:
             self._on_lost(found)
         elif self._is_stopping and (state.phase == "waiting" or not found.is_active):
             self._journal.end("stopped", "Stopped.")
@@ -93,6 +110,8 @@ class Supervisor:
         elif state.phase == "waiting":
             self._cloud.check_fits(found)
             state.had_slice, state.attempt = True, state.attempt + 1
+            if state.slice == "queued":
+                state.slice = "granted"
             self._journal.say(
                 f"Installing on {self.job.request.workers} worker(s) of {self.job.request}."
             )
@@ -107,12 +126,12 @@ class Supervisor:
 
     def _request_slice(self) -> None:
         state, request = self.state, self.job.request
-        was_seen, state.slice = state.slice == "seen", "none"
-        if was_seen or self._is_stopping:
-            # Whoever deleted it did so to stop paying.
-            self._journal.end(
-                "stopped", f"Stopped: {request} was deleted." if was_seen else "Stopped."
-            )
+        was_seen, state.slice = state.slice in ("queued", "granted", "kept"), "none"
+        if was_seen:
+            self._on_deleted()
+            return
+        if self._is_stopping:
+            self._journal.end("stopped", "Stopped.")
             return
         self._journal.notify(f"Requesting the {request.capacity} slice {request}.")
         state.phase, state.slice = "waiting", "requested"
@@ -122,9 +141,13 @@ class Supervisor:
         except GcloudError as error:
             self._on_not_granted(error)
 
+    def _on_deleted(self) -> None:
+        """Whoever deleted it did so to stop paying."""
+        self._journal.end("stopped", f"Stopped: {self.job.request} was deleted.")
+
     def _on_not_granted(self, error: GcloudError) -> None:
-        # The quota of a slice that was just deleted comes back late.
-        if error.trouble == "passing" or (error.trouble == "quota" and self.state.had_slice):
+        # A request that was granted once is sound, and its quota may only be late in coming back.
+        if error.trouble == "passing" or self.state.had_slice:
             self._journal.notify(f"No slice yet, trying again after: {error}")
         elif error.trouble == "unknown":
             self._journal.fail(f"The slice could not be created: {error}")
@@ -152,41 +175,54 @@ class Supervisor:
         self.state.slice = "deleting"
         if self.state.phase != "ended":
             self.state.phase = "waiting"
-        self._journal.save()
-        self._cloud.delete()
 
     def _on_silence(self, found: Found, answering: int) -> None:
-        now = time.monotonic()
-        problem = f"{answering} of {self.job.request.workers} worker(s) answer."
+        """Silence alone ends no attempt: a job that trains on is left alone while ssh is down."""
+        state, journal = self.state, self._journal
         if self._cloud.has_lost_a_node(found):
             self._on_lost(dataclasses.replace(found, state="PREEMPTED"))
             return
-        self._journal.notify(f"{problem} Trying again. {self._workers.complaint}")
-        # A job that trains on is left alone, however long ssh is down.
-        if (heartbeat := self._records.training_heartbeat()) != self._heartbeat:
-            self._heartbeat, self._answered_at = heartbeat, now
-        if self._is_stopping and self._attempts.is_halt_overdue:
-            self._journal.end("failed", f"{problem} The job may still be running on the others.")
-        elif now - self._answered_at > self._attempts.patience:
-            if found.is_ours:
-                self._journal.fail(f"{problem} {self._workers.complaint}")
+        problem = f"{answering} of {self.job.request.workers} worker(s) answer."
+        problem = f"{problem} {self._workers.complaint}".strip()
+        journal.notify(f"Trying again after: {problem}")
+        is_long = time.monotonic() - self._answered_at > 60 * self.job.policy.stall_minutes
+        may_delete = found.is_ours and state.slice != "kept"
+        if not state.had_answer:
+            if self._is_stopping:
+                journal.end("stopped", "Stopped.")
+            elif is_long or self._workers.refusals >= _SSH_REFUSALS:
+                journal.end("refused", f"{problem}\n{_SSH_REMEDY}")
+            if state.phase == "ended" and may_delete:
                 self._discard_slice()
-            else:
-                self._journal.end("failed", f"{problem} {self._workers.complaint}")
+        elif not self._attempts.is_halt_overdue or self._attempts.end_if_decided():
+            return
+        elif self._is_stopping or (is_long and not may_delete):
+            journal.end("failed", f"The job may still be running on some workers: {problem}")
+        elif is_long:
+            journal.fail(problem)
+            self._discard_slice()
 
     def _settle(self) -> None:
-        """A request that is left in the queue would be granted, and paid for, with no job."""
-        if self.state.slice == "none":
+        """A request that the job never used goes too, even if it was granted in the meantime.
+
+        Google Cloud refuses to delete it while it is PROVISIONING, so this may be tried often.
+        """
+        state = self.state
+        if state.slice == "none":
             return
-        found = self._cloud.find()
-        is_unwanted = self.job.policy.release or self.state.slice == "deleting"
-        if not found:
-            self.state.slice = "none"
-        elif found.is_ours and (is_unwanted or not found.is_active):
+        if not (found := self._cloud.find()):
+            state.slice = "none"
+            return
+        is_wanted = state.slice in ("granted", "kept") and not self.job.policy.release
+        if found.is_ours and not (is_wanted and found.is_active):
             try:
-                release(self.job, self._cloud, self._workers, found)
+                was_kept = state.slice == "kept"
+                release(self.job, self._cloud, self._workers, found, was_kept=was_kept)
             except UserError as error:
                 self._journal.say(str(error))
             else:
-                self.state.slice = "none"
+                state.slice = "none"
                 self._journal.say(f"Deleted the slice {self.job.request}.")
+                return
+        state.slice = "kept"
+        self._journal.note(cost_notice(self.job, found))  # For those who only read the log.

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import dataclasses
 import json
+import re
 import tempfile
 import zlib
 from collections.abc import Mapping
@@ -18,6 +19,11 @@ from pegasus_jax.tpu.pod.records import Records
 Action = Literal["start", "report", "halt", "kill"]
 
 _NO_BUNDLE = "pegasus-needs-bundle"
+# From ssh, the TPU API, and the Compute Engine and OS Login APIs, which hold the keys.
+_REFUSAL = re.compile(
+    r"^.*(Permission denied \(|PERMISSION_DENIED|Required '\S+' permission|not have permission).*",
+    re.MULTILINE,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +57,7 @@ class Workers:
     def __init__(self, job: Job, records: Records, cloud: Gcloud) -> None:
         self._job, self._records, self._cloud = job, records, cloud
         self.complaint = ""  # Why some did not answer.
+        self.refusals = 0  # In a row.
 
     def ask(
         self, found: Found, action: Action, task: str, offsets: Mapping[str, int]
@@ -65,7 +72,11 @@ class Workers:
                 copies = self._cloud.copy(found, str(file))
             answers = self._cloud.ssh(found, remote)
         troubled = [each for each in (*copies, *answers) if each.status or _NO_BUNDLE in each.out]
-        self.complaint = troubled[0].complaint if troubled else ""
+        refusal = _REFUSAL.search("\n".join(each.err for each in troubled))
+        self.refusals = self.refusals + 1 if refusal else 0
+        self.complaint = (
+            refusal[0].strip() if refusal else troubled[0].complaint if troubled else ""
+        )
         reports = {}  # A command that gcloud repeated may have answered twice.
         for line in (line for answer in answers for line in answer.out.splitlines()):
             if line.startswith(MARK):

@@ -47,10 +47,13 @@ class Cloud:
     def go(self):
         (self.root / "go").touch()
 
-    def preempt(self):
-        """With no notice, as Google Cloud may."""
-        stand_in.change(self.slice, states=["SUSPENDED"])
+    def suspend(self, initiator):
+        """SERVICE preempts, with no notice. USER deletes the node, and not its queued resource."""
+        stand_in.change(self.slice, states=["SUSPENDING", "SUSPENDED"], initiator=initiator)
         stand_in.kill_workers(self.slice)
+
+    def unreachable(self):
+        return list(self.slice.glob("*/*/unreachable"))
 
     def noted(self, name):
         file = self.root / f"{name}.jsonl"

@@ -16,6 +16,7 @@ from pathlib import Path
 
 ROOT = Path(os.environ.get("STAND_IN", ""))
 HOSTS = {"v4-8": 1, "v4-16": 2, "v5litepod-8": 1, "v5litepod-16": 4}
+IN_TRANSITION = ("CREATING", "PROVISIONING", "SUSPENDING", "DELETING")
 
 
 def read(file, default=None):
@@ -38,6 +39,11 @@ def next_of(name):
     first, *rest = read(ROOT / f"{name}.json") or [{}]
     write(ROOT / f"{name}.json", rest)
     return first
+
+
+def failed_operation(code, message):
+    status = json.dumps({"code": code, "message": message}, indent=2)
+    return f"ERROR: (gcloud.compute.tpus.queued-resources) {status}"
 
 
 def gcloud(arguments):
@@ -65,28 +71,31 @@ def queued_resource(verb, folder, flags, fault):
     if verb == "create":
         if about:
             return "ERROR: ALREADY_EXISTS: Resource already exists"
-        create(folder, flags, fault.get("states", ["ACTIVE"]), fault.get("error", ""))
+        create(folder, flags, fault.get("states", ["ACTIVE"]), fault.get("error"))
     elif not about or about["flags"].get("without-queue"):
         return f"ERROR: NOT_FOUND: Resource '{folder.name}' was not found"
     elif verb == "delete":
         assert "force" in flags
+        if (state := about.get("shown")) in IN_TRANSITION:
+            return failed_operation(9, f"Deleting is not supported when state is {state}")
         kill_workers(folder)
         shutil.rmtree(folder)
     else:
         asked, (state, *later) = about["flags"], about["states"]
-        if later:
-            write(folder / "about.json", about | {"states": later})
+        if later or about.get("shown") in IN_TRANSITION:
+            change(folder, states=later or [state], shown=state)
         node = {"acceleratorType": asked["accelerator-type"], "description": asked["description"]}
         spec = {"nodeId": asked.get("node-id")}
         if "node-count" in asked:
             several = {"nodeCount": int(asked["node-count"]), "nodeIdPrefix": asked["node-prefix"]}
             spec = {"multisliceParams": several}
-        state = {"state": state, "failedData": {"error": {"message": about["error"]}}}
+        failure = {"failedData": {"error": about["error"]}} if state == "FAILED" else {}
+        state = {"state": state, "stateInitiator": about.get("initiator", "SERVICE"), **failure}
         print(json.dumps({"state": state, "tpu": {"nodeSpec": [spec | {"node": node}]}}))
     return 0
 
 
-def create(folder, flags, states, error=""):
+def create(folder, flags, states, error=None):
     nodes = [f"{flags['node-prefix']}-{i}" for i in range(int(flags.get("node-count", 0)))]
     hosts = range(HOSTS[flags["accelerator-type"]])
     homes = [f"{node}/{host}" for node in nodes or [flags["node-id"]] for host in hosts]
@@ -102,9 +111,9 @@ def create(folder, flags, states, error=""):
 def tpu_vm(verb, names, flags):
     name = names[-1].rpartition("@")[2].rstrip(":")
     node = next((ROOT / "slices").glob(f"*/{name}"), None)
-    if not node:
+    about = node and read(node.parent / "about.json")
+    if not about or (about["states"] != ["ACTIVE"] and "without-queue" not in about["flags"]):
         return f"ERROR: NOT_FOUND: Resource '{name}' was not found"
-    about = read(node.parent / "about.json")
     state = about.get("node", "READY" if about["states"] == ["ACTIVE"] else "PREEMPTED")
     if verb == "describe":
         print(json.dumps({"state": state, "acceleratorType": about["flags"]["accelerator-type"]}))
@@ -203,11 +212,14 @@ def job(arguments):
             while not (ROOT / "go").exists():
                 time.sleep(0.05)
         elif word == "preempt":
-            change(os.environ["SLICE"], states=["SUSPENDED"])
+            change(os.environ["SLICE"], states=["SUSPENDING", "SUSPENDED"])
         elif word == "preempt-node":
             change(os.environ["SLICE"], node="PREEMPTED")
         elif word == "unreachable":
             (Path.home() / word).touch()
+        elif word == "later":
+            while not any(Path(os.environ["SLICE"]).glob("*/*/unreachable")):
+                time.sleep(0.02)
         elif word == "reboot":
             for file in Path.home().glob("pegasus-jax/tasks/*/boot"):
                 file.write_text("an earlier boot")

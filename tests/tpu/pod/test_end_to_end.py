@@ -87,7 +87,7 @@ def test_preempted_pre_training_ends_as_if_it_was_not_then_fine_tunes(cloud, tmp
             hold.unlink()
             # The restart must use the files as they were at the launch.
             Path("my code/places.py").rename("places.kept")
-            cloud.preempt()
+            cloud.suspend("SERVICE")
             log = launcher.communicate(timeout=600)[1]
         finally:
             launcher.kill()

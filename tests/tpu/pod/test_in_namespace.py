@@ -19,9 +19,10 @@ import pytest
 from pegasus_jax.tpu.pod import gcloud
 from pegasus_jax.tpu.pod.gcloud import Found, Gcloud, GcloudError
 from pegasus_jax.tpu.pod.job import Request
+from pegasus_jax.tpu.pod.records import Records
 from tests.cloud_stand_in import BUCKET, StandIn
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.full]
 
 INSIDE = "PEGASUS_TEST_IN_NAMESPACE"
 ZONE = "us-west4-a"
@@ -69,6 +70,9 @@ class TpuApi(BaseHTTPRequestHandler):
         if "Id=too-big" in url.query:
             error = {"code": 429, "status": "RESOURCE_EXHAUSTED", "message": "Quota exhausted."}
             status, answer = 429, {"error": error}
+        elif "Id=no-addresses" in url.query or name == "failed":
+            answer["name"] = answer["name"].replace("/one", "/failed")
+            answer["error"] = {"code": 8, "message": "You have reached IN_USE_ADDRESSES limit."}
         elif self.command == "POST":
             name = url.query.partition("queuedResourceId=")[2].partition("&")[0]
             stored[name] = json.loads(body) | {"state": {"state": "ACTIVE"}}
@@ -117,6 +121,10 @@ class TestRealGcloud:
         assert spec["node"]["runtimeVersion"] == "v2-alpha-tpuv5-lite"
         assert spec["node"]["networkConfig"]["network"] == "tpus"
         assert cloud.find() == Found("ACTIVE", ["pod"], "v5litepod-256", is_ours=True)
+        api.stored["pod"]["state"] = {"state": "SUSPENDED", "stateInitiator": "USER"}
+        assert cloud.find().is_deleted_by_hand
+        api.stored["pod"]["state"] = {"state": "FAILED", "failedData": {"error": {"code": 7}}}
+        assert GcloudError(cloud.find().error).trouble == "refused"
         cloud.delete()
         assert any("force=True" in query for _, _, query in api.requests)
         assert cloud.find() is None
@@ -141,6 +149,7 @@ class TestRealGcloud:
         assert gcloud.default_project() == "the-default"
         for request, trouble in [
             (Request("too-big", ZONE, "mine", "v6e-256"), "quota"),
+            (Request("no-addresses", ZONE, "mine", "v6e-256"), "quota"),
             (Request("pod", ZONE, "mine", "v6e-256", create_flags=["--netwrok=a"]), "refused"),
         ]:
             with pytest.raises(GcloudError) as raised:
@@ -174,5 +183,9 @@ class TestCloudStorage:
             assert "--project=default-project" in cloud.calls("create")[1]
             assert "step 20/100" in command("pod", "logs", *workdir).out
             assert command("pod", "status", *workdir, "--json").json["state"] == "done"
+            storage.put("my run/metrics.jsonl", b"{}\n")
+            before = Records(workdir[1]).progress()
+            storage.put("my run/metrics.jsonl", b"{}\n{}\n")
+            assert Records(workdir[1]).progress() != before
             assert not storage.unsupported
             storage.shutdown()

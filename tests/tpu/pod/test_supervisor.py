@@ -2,13 +2,16 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from pegasus_jax.tpu.pod import attempts
+from pegasus_jax.tpu.pod import attempts, supervisor
 from pegasus_jax.tpu.pod.records import Records
 from pegasus_jax.tpu.pod.workers import Workers
 from tests.tpu.pod import stand_in
@@ -17,8 +20,26 @@ from tests.tpu.pod.cloud import LAUNCH, wait_until
 pytestmark = pytest.mark.slow
 
 QUOTA = "ERROR: RESOURCE_EXHAUSTED: Quota 'TPUV4PodPerProjectPerZone' exhausted. Limit 0 in zone"
-NO_CAPACITY = 'There is no more capacity in the zone "us-central2-b"'
+NO_CAPACITY = {"code": 8, "message": 'There is no more capacity in the zone "us-central2-b"'}
+NO_ADDRESSES = {"code": 8, "message": "You have reached IN_USE_ADDRESSES limit. [EID: 0x1]"}
 OFFLINE = "ERROR: gcloud crashed (ConnectionError): Max retries exceeded"
+SIGNED_OUT = "ERROR: Reauthentication failed. Please run: gcloud auth login"
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The supervisor's time. It stands still, but for ten minutes at each look while `runs()`."""
+    clock, ask = SimpleNamespace(minutes=0, runs=lambda: False), Workers.ask
+
+    def asking(*arguments):
+        clock.minutes += 10 * bool(clock.runs())
+        return ask(*arguments)
+
+    monkeypatch.setattr(Workers, "ask", asking)
+    for module in (attempts, supervisor):
+        theirs = SimpleNamespace(monotonic=lambda: 60 * clock.minutes, sleep=time.sleep)
+        monkeypatch.setattr(module, "time", theirs)
+    return clock
 
 
 @pytest.fixture
@@ -54,21 +75,24 @@ def test_a_job_runs_to_its_end_and_the_slice_is_kept_until_deleted(cloud, launch
     # The log needs several reports, and has each line once.
     chatter = [line.split() for line in pod("logs").out.splitlines() if "] line " in line]
     assert [(int(words[-3]), words[-1]) for words in chatter] == [(i, "é") for i in range(300)]
+    assert "is still costing money" in pod("logs", "--follow").out.splitlines()[-1]
     facts = pod("status", "--json").json
     assert (facts["state"], facts["step"], facts["slice_state"]) == ("done", 10, "ACTIVE")
 
     assert "still has the slice" in launch("--spot", status=2).err
+    cloud.faults("ssh", {"before": "Connection timed out"})
+    assert "anyway: gcloud compute tpus queued-resources delete pod" in pod("delete", status=2).err
     assert "costs nothing" in pod("delete").err
     assert not cloud.slice.exists()
 
 
 def test_preemptions_of_every_kind_use_up_no_retry(cloud, launch, pod):
     cloud.plan("step preempt wait|wait", "wait|preempt-node 1", "75|wait", "wait|reboot", "step")
-    # The new slice is refused for the old one's quota, and then for want of capacity.
-    cloud.faults("create", {}, {"before": QUOTA}, {"states": ["FAILED"], "error": NO_CAPACITY})
+    refusals = [{"before": text} for text in (QUOTA, SIGNED_OUT, "ERROR: Something new.")]
+    cloud.faults("create", {}, *refusals, {"states": ["FAILED"], "error": NO_CAPACITY})
     result = launch("--spot", "--retries", 0, "--release")
     assert cloud.starts() == [5, 5]
-    assert (len(cloud.calls("create")), len(cloud.calls("delete"))) == (5, 4)
+    assert (len(cloud.calls("create")), len(cloud.calls("delete"))) == (7, 4)
     assert len(cloud.noted("installs")) == 6  # Once on each worker of each slice.
     assert pod("status", "--json").json["preemptions"] == 2
     assert "costs nothing" in result.err
@@ -101,70 +125,116 @@ def test_a_failed_install_starts_no_training(cloud, launch):
     assert (cloud.starts(), len(cloud.calls("create"))) == ([1, 1], 1)
 
 
-@pytest.mark.parametrize("fault", [{"before": QUOTA}, {"states": ["FAILED"], "error": QUOTA}])
-def test_a_quota_error_ends_the_launch_with_the_remedy(cloud, launch, fault):
+@pytest.mark.parametrize(
+    ("fault", "remedy"),
+    [
+        ({"before": QUOTA}, "Ask for more TPU quota"),
+        ({"states": ["PROVISIONING", "FAILED"], "error": NO_ADDRESSES}, "set up Cloud NAT"),
+        ({"states": ["FAILED"], "error": {"code": 7, "message": "No."}}, "gcloud auth list"),
+    ],
+)
+def test_a_quota_error_or_refusal_ends_the_launch_with_the_remedy(cloud, launch, fault, remedy):
     cloud.faults("create", fault)
     result = launch(status=2)
-    assert "Ask for more TPU quota" in result.err
+    assert remedy in result.err
     assert "costs nothing" in result.err
     assert len(cloud.calls("create")) == 1
 
 
-def test_a_lost_connection_starts_nothing_twice(cloud, launch, pod):
+def test_a_lost_connection_or_login_starts_nothing_twice(cloud, launch, pod):
     cloud.plan("step|")
     cloud.faults("describe", {"before": OFFLINE})
     assert "nothing was started" in launch(status=1).err
     cloud.faults("create", {"after": OFFLINE})
     cloud.faults("scp", {"before": OFFLINE}, {"before": "SSH Key is not present in the SSH agent"})
-    cloud.faults("describe", *5 * [{}], *3 * [{"before": OFFLINE}])
+    cloud.faults("describe", *5 * [{}], *2 * [{"before": OFFLINE}], {"before": SIGNED_OUT})
     cloud.faults("ssh", *4 * [{}], *5 * [{"after": "Connection reset by peer"}, {}])
     result = launch("--retries", 0)
     assert "0 of 2 worker(s) answer" in result.err
+    assert "Trying again after: Google Cloud refused" in result.err
     assert (cloud.starts(), len(cloud.calls("create"))) == ([1, 1], 1)
     assert pod("logs").out.count("step 10/100") == 1
 
 
-def test_a_stalled_job_is_killed_and_restarted(cloud, launch, monkeypatch):
-    cloud.plan("deaf step wait", "step")
-    # Only a job that has shown its step is short of time, however slow this machine is.
-    stalled_for = attempts.StallWatch.stalled_for
-
-    def hurried(watch, reports, now):
-        is_stuck = watch._has_stepped and cloud.starts() == [1, 1]
-        return stalled_for(watch, reports, now + 1e6 * is_stuck)
-
-    monkeypatch.setattr(attempts.StallWatch, "stalled_for", hurried)
-    monkeypatch.setattr(attempts, "_SECONDS_TO_SAVE", 0.5)
-    assert "The job has stalled" in launch().err
-    assert cloud.starts() == [2, 2]
+def test_a_stalled_job_is_killed_and_a_checkpoint_ends_its_grace(cloud, launch, workdir, clock):
+    cloud.plan("deaf step wait", "step wait", "save step wait", "step")
+    records = Records(workdir)
+    clock.runs = lambda: cloud.starts() < [4, 4] and records.read()[1].step
+    log = launch().err
+    assert re.findall(r"stalled for (\d+).*Retry", log) == ["40", "70", "40"]
+    assert cloud.starts() == [4, 4]
 
 
-def test_a_slice_with_a_dead_worker_is_replaced(cloud, launch, monkeypatch):
-    cloud.plan("wait|unreachable wait", "step")
-    patience = property(lambda self: 0 if any(cloud.slice.glob("*/*/unreachable")) else 600)
-    monkeypatch.setattr(attempts.Attempts, "patience", patience)
-    assert "1 of 2 worker(s) answer" in launch().err
+@pytest.mark.parametrize(("script", "sign"), [("wait", "has stalled"), ("1", "exited with 1")])
+def test_a_silent_worker_hides_nothing_and_its_slice_is_replaced(
+    cloud, launch, workdir, clock, script, sign
+):
+    cloud.plan(f"later {script}|unreachable wait", "step")
+
+    def runs():
+        (workdir / "lease.json").write_text(json.dumps({"renewals": clock.minutes}))
+        return cloud.unreachable()
+
+    clock.runs = runs
+    result = launch()
+    assert sign in result.err
+    assert "1 of 2 worker(s) answer" in result.err
+    assert (cloud.starts(), len(cloud.calls("create"))) == ([2, 2], 2)
+    assert 30 < clock.minutes <= 60
+
+
+@pytest.mark.full
+def test_a_slice_whose_job_cannot_be_killed_is_replaced(cloud, launch, workdir, clock, monkeypatch):
+    cloud.plan("step wait", "")
+    ask, records = Workers.ask, Records(workdir)
+
+    def in_vain(workers, found, action, *rest):
+        return ask(workers, found, "start" if action == "start" else "report", *rest)
+
+    monkeypatch.setattr(Workers, "ask", in_vain)
+    clock.runs = lambda: records.read()[1].step
+    launch()
     assert (cloud.starts(), len(cloud.calls("create"))) == ([2, 2], 2)
 
 
-def test_a_job_that_trains_on_is_left_alone_while_ssh_is_down(cloud, launch, monkeypatch):
-    cloud.plan("wait|unreachable wait")
-    beats = []
+def test_a_configuration_error_is_not_retried_for_a_silent_worker(cloud, launch, clock):
+    cloud.plan("later 2|unreachable wait")
+    clock.runs = cloud.unreachable
+    assert "refused the configuration" in launch("--release", status=2).err
+    assert (cloud.starts(), cloud.slice.exists()) == ([1, 1], False)
 
-    def heartbeat(records):
-        beats.append(None)
-        if len(beats) == 3:
-            next(cloud.slice.glob("*/*/unreachable")).unlink()
+
+def test_a_job_that_trains_on_is_left_alone_while_ssh_is_down(cloud, launch, workdir, clock):
+    cloud.plan("unreachable wait|wait")
+
+    def runs():
+        (workdir / "metrics.jsonl").write_text("{}\n" * clock.minutes)
+        for file in cloud.unreachable() if clock.minutes > 130 else []:
+            file.unlink()
             cloud.go()
-        return len(beats)
+        return cloud.unreachable()
 
-    patience = property(lambda self: 0 if any(cloud.slice.glob("*/*/unreachable")) else 600)
-    monkeypatch.setattr(attempts.Attempts, "patience", patience)
-    monkeypatch.setattr(Records, "training_heartbeat", heartbeat)
-    launch()
-    assert (len(beats), cloud.starts(), cloud.calls("delete")) == (3, [1, 1], [])
+    clock.runs = runs
+    assert "stalled" not in launch().err
+    assert (clock.minutes, cloud.starts(), cloud.calls("delete")) == (140, [1, 1], [])
 
 
+@pytest.mark.parametrize(
+    ("complaint", "looks"),
+    [("pegasus@10.0.0.2: Permission denied (publickey).", 3), ("Connection timed out", 4)],
+)
+def test_ssh_that_never_works_ends_the_job_and_frees_the_slice(
+    cloud, launch, clock, complaint, looks
+):
+    cloud.faults("ssh", *50 * [{"before": complaint}])
+    clock.runs = lambda: True
+    result = launch(status=2)
+    assert f"{complaint}\nssh has never worked" in result.err
+    assert len(cloud.calls("ssh")) == looks + 1  # The last asks for other jobs.
+    assert (len(cloud.calls("create")), cloud.slice.exists()) == (1, False)
+
+
+@pytest.mark.full
 def test_running_again_attaches_and_changes_need_a_stop(cloud, launch, pod, when_training):
     cloud.plan("step wait", "step")
     when_training(interrupt)
@@ -181,18 +251,36 @@ def test_running_again_attaches_and_changes_need_a_stop(cloud, launch, pod, when
     assert len(cloud.calls("create")) == 1
 
 
-def test_stopping_takes_a_waiting_request_out_of_the_queue(cloud, launch, workdir, monkeypatch):
-    cloud.faults("create", {"states": ["WAITING_FOR_RESOURCES"]})
+@pytest.mark.parametrize(
+    "states", [["WAITING_FOR_RESOURCES"], [*4 * ["PROVISIONING"], "ACTIVE"], ["ACTIVE"]]
+)
+def test_stopping_withdraws_a_request_that_was_never_used(cloud, launch, monkeypatch, states):
+    cloud.faults("create", {"states": states})
     monkeypatch.setattr(Records, "stop_is_requested", lambda _: cloud.slice.exists())
-    assert "costs nothing" in launch(status=75).err
-    assert len(cloud.calls("delete")) == 1
+    result = launch(status=75)
+    assert ("when state is PROVISIONING" in result.err) == ("PROVISIONING" in states)
+    assert ("costs nothing" in result.err, cloud.slice.exists()) == (True, False)
 
 
 def test_a_slice_that_was_deleted_by_hand_is_not_brought_back(cloud, launch, when_training):
     cloud.plan("step wait")
-    when_training(lambda: stand_in.queued_resource("delete", cloud.slice, {"force": ""}, {}))
-    assert "was deleted" in launch(status=75).err
-    assert len(cloud.calls("create")) == 1
+    deletions = [
+        lambda: cloud.suspend("USER"),
+        lambda: stand_in.queued_resource("delete", cloud.slice, {"force": ""}, {}),
+    ]
+    for count, delete in enumerate(deletions, 1):
+        when_training(delete)
+        assert "was deleted" in launch(status=75).err
+        assert (len(cloud.calls("create")), cloud.slice.exists()) == (count, False)
+
+
+@pytest.mark.full
+def test_a_new_launch_replaces_what_a_deletion_left_behind(cloud, launch, pod):
+    cloud.plan("")
+    launch()
+    cloud.suspend("USER")
+    launch()
+    assert (len(cloud.calls("create")), pod("status", "--json").json["preemptions"]) == (2, 0)
 
 
 @pytest.mark.parametrize("flags", [{}, {"without-queue": "yes"}])
@@ -214,9 +302,24 @@ def test_two_jobs_never_share_a_slice(cloud, launch, pod, command, tmp_path, whe
     launch(*other, status=130)
     assert "Another job is running" in launch(status=2).err
     assert "Another job is running" in pod("delete", status=2).err
+    cloud.faults("ssh", *4 * [{"before": "ERROR: PERMISSION_DENIED: tpu.nodes.update"}])
+    assert "another job may be running" in launch("--release", status=2).err
+    assert cloud.calls("delete") == []
     cloud.go()
     command("pod", "attach", *other)
     assert cloud.starts() == [2, 2]
+
+
+def test_a_refusal_by_the_bucket_does_not_end_the_supervisor(cloud, launch, monkeypatch):
+    cloud.plan("step")
+    refusals = [PermissionError("These credentials give no access")]
+
+    def stop_is_requested(records):
+        if refusals and cloud.slice.exists():
+            raise refusals.pop()
+
+    monkeypatch.setattr(Records, "stop_is_requested", stop_is_requested)
+    assert "Trying again after: These credentials" in launch().err
 
 
 def test_a_supervisor_that_was_replaced_stands_by(
@@ -251,6 +354,7 @@ def test_several_slices_get_the_same_words_and_paths(cloud, launch, workdir, mon
     assert "Hardware.slices = 2" in cloud.noted("starts-0")[0]["gin"]
 
 
+@pytest.mark.full
 def test_a_detached_supervisor_is_named_replaced_and_stopped(cloud, launch, pod, workdir):
     cloud.plan("step wait")
     holder = Records(workdir).supervisor
