@@ -27,7 +27,7 @@ def import_tasks(modules: Iterable[str]) -> None:
     for module in modules:
         try:
             _import_file(module) if module.endswith(".py") else importlib.import_module(module)
-        except UserError:
+        except (UserError, paths.StorageError):
             raise
         except Exception as error:  # It is the user's code, and may raise anything.
             frames = traceback.extract_tb(error.__traceback__)
@@ -44,7 +44,7 @@ def _import_file(module: str) -> None:
     require(paths.exists(file), f"The module {module} does not exist. Check the path in --module.")
     name = f"pegasus_user_tasks_{stable_hash(str(file))}"
     if name not in sys.modules:
-        code = compile(file.read_bytes(), str(file), "exec")
+        code = compile(paths.read_bytes(file), str(file), "exec")
         sys.modules[name] = types.ModuleType(name)
         sys.modules[name].__file__ = str(file)
         exec(code, vars(sys.modules[name]))  # Not importlib, which cannot read gs://.

@@ -1,9 +1,11 @@
 """A split of a prepared TFDS data set. Nothing is ever downloaded."""
 
 import functools
+import os
 
 import tensorflow_datasets as tfds
 
+from pegasus_jax import paths
 from pegasus_jax.data.files import BadRow, Fields, Row
 from pegasus_jax.data.split import Block, Records, Split
 from pegasus_jax.errors import UserError, require, suggest
@@ -13,6 +15,8 @@ def open_tfds(name: str, data_dir: str | None, task: str) -> tfds.core.DatasetBu
     try:
         return _prepared_builder(name, data_dir)
     except tfds.core.DatasetNotFoundError as error:
+        if place := data_dir or os.environ.get("TFDS_DATA_DIR"):
+            paths.exists(paths.as_path(place))  # Raises in an outage, which TFDS calls absence.
         folder = data_dir or "$TFDS_DATA_DIR (by default ~/tensorflow_datasets)"
         raise UserError(
             f"Task {task} needs the TFDS data set {name}, which is not prepared in {folder}. "

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from pegasus_jax import paths
 from pegasus_jax.data.files.fields import Fields
 from pegasus_jax.data.files.formats import BLOCK_BYTES, BLOCK_RECORDS, Block, Detected, Format
 from pegasus_jax.data.files.records import MAX_RECORD_BYTES, TOO_LARGE, RawRecord, Unreadable
@@ -74,14 +75,15 @@ def _byte_size(value: Any) -> int:
 class _StandardFile(io.RawIOBase):
     """pyarrow wants more of the file protocol than TensorFlow's gs:// files have."""
 
-    def __init__(self, file: Any) -> None:
-        self._file = file
+    def __init__(self, file: Any, name: str) -> None:
+        self._file, self._path = file, paths.Path(name)
 
     def readable(self) -> bool:
         return True
 
     def read(self, size: int = -1) -> bytes:
-        return self._file.read(size)
+        with paths.plain_errors(self._path):
+            return self._file.read(size)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._file.seek(offset, whence)
@@ -101,11 +103,13 @@ def _open(source: Source) -> Iterator[Any]:
         try:
             # Without a buffer size, pyarrow loads a row group's whole column at once.
             yield pyarrow.parquet.ParquetFile(
-                _StandardFile(file),
+                _StandardFile(file, source.name),
                 buffer_size=BLOCK_BYTES,
                 pre_buffer=False,
                 page_checksum_verification=True,
             )
+        except paths.StorageError:
+            raise
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
             raise UserError(
                 f"Cannot read {source.name} as Parquet ({str(error).strip()}). If it is cut short "
