@@ -1,0 +1,121 @@
+"""The configuration of a stage, from the study's bindings under its scopes."""
+
+import contextlib
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import seqio
+
+from pegasus_jax import config
+from pegasus_jax.data import registry
+from pegasus_jax.decoding.config import DecodingConfig
+from pegasus_jax.errors import UserError, require, suggest
+from pegasus_jax.hardware import Slice
+from pegasus_jax.sharding import mesh_shape
+from pegasus_jax.studies.sweep.identity import bind
+from pegasus_jax.studies.sweep.study import Study
+from pegasus_jax.training.config import RunConfig, section_values
+
+
+@contextlib.contextmanager
+def naming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"In {what}: {error}") from error
+
+
+class Configs:
+    def __init__(self, study: Study) -> None:
+        self._study = study
+        self._given: set[str] = set()  # Names in Data.sources.
+        self._read: set[str] = set(study.config.tasks)
+        for binding in study.bindings:
+            registry.import_tasks(binding.value if binding.setting == "Data.modules" else ())
+        registry.import_tasks(())
+        sources = (b.value for b in study.bindings if b.setting == "Data.sources")
+        study.check_scopes([*registry.registered_names(), *(n for each in sources for n in each)])
+
+    def for_corpus(self, scopes: Collection[str]) -> RunConfig:
+        """Of the study's Data.sources, a stage keeps those that it reads."""
+        run = self._load(scopes, {})
+        data = run.data
+        if data.task in registry.registered_names():
+            names = [task.name for task in seqio.get_subtasks(seqio.get_mixture_or_task(data.task))]
+        elif data.files:
+            names = []
+        else:
+            names = list(data.mixture) or [n for n in data.sources if not self._is_downstream(n)]
+        self._read.update(names)
+        kept = {name: data.sources[name] for name in names if name in data.sources}
+        return bind(run, {"Data.sources": kept})
+
+    def for_task(self, scopes: Collection[str], task: str, choice: Mapping[str, Any]) -> RunConfig:
+        run = self._load(scopes, choice).for_stage("finetune")
+        known = [*registry.registered_names(), *run.data.sources]
+        require(
+            task in known,
+            f"There is no task {task!r}. {suggest(task, known)} Data.sources makes a task of "
+            "your files.",
+        )
+        require(
+            not run.data.files and not run.data.mixture,
+            "Data.files and Data.mixture are for the scope pretrain/. Give a task's files by "
+            "split, in Data.sources.",
+        )
+        sources = {name: place for name, place in run.data.sources.items() if name == task}
+        is_registered = task in registry.registered_names()
+        return bind(run, {"Data.task": task if is_registered else None, "Data.sources": sources})
+
+    def for_scoring(
+        self, scopes: Collection[str], task: str, choice: Mapping[str, Any]
+    ) -> RunConfig:
+        """Binds all that `evaluate` would otherwise take from the checkpoint."""
+        run = self.for_task([*scopes, "evaluate"], task, choice)
+        values = dataclasses.asdict(run.decoding)
+        values["max_length"] = run.decoding.max_length or run.data.target_length
+        if run.decoding.beam_size == 1 and not run.decoding.temperature:
+            values["alpha"] = DecodingConfig.alpha  # Greedy decoding is the same for any.
+        lengths = {
+            f"Data.{k}_length": run.data.sequence_length[f"{k}s"] for k in ("input", "target")
+        }
+        return bind(run, lengths | section_values("Decoding", DecodingConfig().override(values)))
+
+    def check_sources_are_read(self) -> None:
+        """Those of registered tasks may serve other studies, or arms that are left out."""
+        known = {*self._read, *registry.registered_names()}
+        scoped = {scope for binding in self._study.bindings for scope in binding.scopes}
+        for name in sorted(self._given):
+            require(
+                name in known | scoped,
+                f"Data.sources names {name!r}, which no stage reads. {suggest(name, known)}",
+            )
+
+    def _is_downstream(self, name: str) -> bool:
+        is_task = name in seqio.TaskRegistry.names()
+        return name in self._study.config.tasks or (
+            is_task and registry.describe(name)[0] == "summarization"
+        )
+
+    def _load(self, scopes: Collection[str], choice: Mapping[str, Any]) -> RunConfig:
+        files, values = self._study.gin_inputs(scopes)
+        bindings = config.as_bindings({**values, **choice})
+        run = config.load(files, bindings)
+        if (tpu := run.hardware.tpu) and not {"vocab", "evaluate"} & set(scopes):
+            presets = config.with_hardware_presets(files, tpu, run.hardware.slices)
+            _check_fits_slice(config.load(presets, bindings))  # The launcher adds the presets.
+        registry.import_tasks(run.data.modules)
+        self._given.update(run.data.sources)
+        return run
+
+
+def _check_fits_slice(run: RunConfig) -> None:
+    chips = Slice.parse(str(run.hardware.tpu)).chips * run.hardware.slices
+    data, fsdp, _ = mesh_shape(run.mesh, chips, run.hardware.slices)
+    unit = data * fsdp * run.step.microbatches
+    require(
+        "Training.batch_size" not in run.bound or run.training.batch_size % unit == 0,
+        f"Training.batch_size is {run.training.batch_size}, which does not split over {chips} "
+        f"chips. Use a multiple of {unit}.",
+    )

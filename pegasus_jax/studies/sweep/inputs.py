@@ -1,0 +1,134 @@
+"""Checks what stages read from outside the study, and describes it so that a change shows."""
+
+import dataclasses
+import hashlib
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import seqio
+
+from pegasus_jax import paths
+from pegasus_jax.checkpoints.checkpoint import json_digest
+from pegasus_jax.data import registry, settings
+from pegasus_jax.data.config import DataConfig
+from pegasus_jax.data.files import Fields
+from pegasus_jax.data.files.detection import detect
+from pegasus_jax.data.files.source import open_source
+from pegasus_jax.data.manifest import Manifest
+from pegasus_jax.data.split import Split
+from pegasus_jax.data.tasks import PegasusTask
+from pegasus_jax.errors import require, suggest
+
+_MOST_BYTES_READ = 1 << 30  # Of a split. Above this, and on gs://, size and time stand for content.
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    digest: str
+    records: int | None  # None if they were not counted.
+
+
+class Inputs:
+    def __init__(self) -> None:
+        self._readings: dict[str, Reading] = {}
+        self._digests: dict[paths.Path, str] = {}
+        # File names by digest.
+        self._tested: dict[str, str] = {}
+        self._learned: dict[str, str] = {}
+
+    def read(self, data: DataConfig, split: str, *, pairs: bool) -> Reading:
+        key = repr((data, split, pairs))
+        if key not in self._readings:
+            self._readings[key] = self._read(data, split, pairs)
+        return self._readings[key]
+
+    def check_test_is_apart(self) -> None:
+        for digest, name in self._tested.items():
+            require(
+                digest not in self._learned,
+                f"The test file {name} is also training or validation data, as "
+                f"{self._learned.get(digest)}. Give each split its own files.",
+            )
+
+    def _read(self, data: DataConfig, split: str, pairs: bool) -> Reading:
+        facts: list[Any] = []
+        count: int | None = 0
+        for name in [task.name for task in self._tasks(data, pairs)]:
+            manifest = _Survey(digest_of=self._digest)
+            with settings.use(settings.Settings(data, manifest=manifest)):
+                (task,) = (each for each in registry.find_tasks(pairs=pairs) if each.name == name)
+                size = _open(task, split, pairs)
+            count = None if count is None or size is None or manifest.is_partial else count + size
+            pinned = [] if manifest.seen else list(manifest.entries.values())
+            facts.append([name, [digest for digest, _ in manifest.seen], pinned])
+            (self._tested if split == "test" else self._learned).update(manifest.seen)
+        modules = [self._digest(_file_of(module)) for module in data.modules]
+        return Reading(json_digest([facts, modules]), count)
+
+    def _tasks(self, data: DataConfig, pairs: bool) -> list[seqio.Task]:
+        with settings.use(settings.Settings(data)):
+            tasks = registry.find_tasks(pairs=pairs)
+            if data.mixture:
+                registry.mixing_rates(tasks)
+        return tasks
+
+    def _digest(self, file: paths.Path) -> str:
+        if file not in self._digests:
+            with file.open("rb") as content:
+                self._digests[file] = hashlib.file_digest(content, "sha256").hexdigest()  # type: ignore[arg-type]
+        return self._digests[file]
+
+
+def _open(task: seqio.Task, split: str, pairs: bool) -> int | None:
+    if not isinstance(task, PegasusTask):
+        require(
+            split in task.splits or split == "validation",
+            f"Task {task.name} has no split {split!r}. {suggest(split, task.splits)}",
+        )
+        return None
+    require(
+        task.source.pairs or not pairs,
+        f"{task.name} is a corpus, without summaries. Take it out of Study.tasks.",
+    )
+    require(
+        split != "test" or split in task.splits,
+        f"Task {task.name} has no test split. Give its files by split: Data.sources = "
+        f"{{{task.name!r}: {{'train': ..., 'validation': ..., 'test': ...}}}}.",
+    )
+    return task.num_input_examples(split)
+
+
+@dataclasses.dataclass
+class _Survey(Manifest):
+    """Notes the files that a task opens. Of large data it reads only the first one's start."""
+
+    digest_of: Callable[[paths.Path], str] = str
+    seen: list[tuple[str, str]] = dataclasses.field(default_factory=list)
+    is_partial: bool = False
+
+    def files(
+        self, key: str, patterns: Sequence[str], fields_for: Callable[[int], Fields]
+    ) -> Split:
+        files = paths.expand(patterns)
+        revisions = [paths.revision(file) for file in files]
+        is_large = sum(size for size, _ in revisions) > _MOST_BYTES_READ
+        if not is_large and not any(map(paths.is_remote, files)):
+            records = super().files(key, patterns, fields_for)
+            require(len(records) > 0, f"There are no records in {records.description}.")
+            self.seen += [(self.digest_of(file), str(file)) for file in files]
+            return records
+        with open_source(files[0], str(files[0])) as source:
+            detect(source, fields_for(len(files)))
+        self.is_partial = True
+        for file, revision in zip(files, revisions, strict=True):
+            self.seen.append((json_digest([file.name, revision]), str(file)))
+        return Split((), key)
+
+
+def _file_of(module: str) -> paths.Path:
+    if module.endswith(".py"):
+        return paths.as_path(module)
+    spec = importlib.util.find_spec(module)
+    require(bool(spec and spec.has_location), f"{module} has no code. Name a module that has.")
+    return paths.as_path(str(spec and spec.origin))

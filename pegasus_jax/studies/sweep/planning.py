@@ -1,0 +1,186 @@
+"""From a study to its cells. Everything is checked here, and nothing is run or written."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+from pegasus_jax import paths
+from pegasus_jax.checkpoints import warm_start
+from pegasus_jax.checkpoints.checkpoint import Checkpoint
+from pegasus_jax.data import settings
+from pegasus_jax.errors import require
+from pegasus_jax.studies.sweep import paper
+from pegasus_jax.studies.sweep.cells import Cell, Choice, Trial, combinations, describe
+from pegasus_jax.studies.sweep.configs import Configs, naming
+from pegasus_jax.studies.sweep.identity import Stages, bind
+from pegasus_jax.studies.sweep.inputs import Inputs
+from pegasus_jax.studies.sweep.stages import Stage
+from pegasus_jax.studies.sweep.study import Size, Study, size_scope
+from pegasus_jax.training.config import RunConfig, section_values
+
+
+class _Start(NamedTuple):
+    """Where a stage's weights or vocabulary come from: a stage, or something outside the study."""
+
+    settings: dict[str, Any]
+    stage: Stage | None = None
+    outside: Any = None  # Its digest.
+    can_write: bool = False
+
+
+def plan(study: Study, workdir: paths.Path) -> list[Cell]:
+    planner, wanted = _Planner(study, workdir), study.config
+    cells = [
+        planner.cell(arm, task, size)
+        for arm in wanted.arms
+        for task in wanted.tasks
+        for size in wanted.sizes
+    ]
+    planner.inputs.check_test_is_apart()
+    planner.configs.check_sources_are_read()
+    return cells
+
+
+class _Planner:
+    def __init__(self, study: Study, workdir: paths.Path) -> None:
+        self._study, self._workdir = study, workdir
+        self.configs, self.inputs, self._stages = Configs(study), Inputs(), Stages(workdir)
+        self._checkpoint = functools.cache(Checkpoint.find)
+        self._corpus = functools.cache(lambda *scopes: self.configs.for_corpus(scopes))
+
+    def cell(self, arm: str, task: str, size: Size) -> Cell:
+        scopes, seeds = ["finetune", arm, task, size_scope(size)], self._study.config.seeds
+        with naming(f"arm {arm}, task {task}, size {size}"):
+            paper.check_system(self._study.arm(arm).paper)
+            choices = self._study.choices([*scopes, "evaluate"])
+            trials = []
+            for training in combinations(choices, of_decoding=False) if size else [{}]:
+                run = self.configs.for_task(scopes, task, training)
+                models = [self._start(arm, run, seed) for seed in seeds]
+                if size:
+                    title = ", ".join(filter(None, [arm, task, f"size {size}", describe(training)]))
+                    models = [
+                        self._finetuned(title, run, size, seed, start)
+                        for seed, start in zip(seeds, models, strict=True)
+                    ]
+                elif not models[0].can_write:
+                    return Cell(arm, task, size, [], "no trained decoder to evaluate")
+                decodings = combinations(choices, of_decoding=True)
+                trials.append([self._trial(scopes, task, training, d, models) for d in decodings])
+            cell = Cell(arm, task, size, trials)
+            require(
+                sum(map(len, trials)) == 1
+                or self.inputs.read(run.data, "validation", pairs=True).records != 0,
+                "Stage.choices needs validation data, and there is none. Give the task some.",
+            )
+        return cell
+
+    def _start(self, arm: str, finetuning: RunConfig, seed: int) -> _Start:
+        """What fine-tuning starts from."""
+        if not self._study.arm(arm).pretrain and finetuning.training.init_from:
+            return self._given_checkpoint(finetuning)
+        run = self._corpus("pretrain", arm)
+        shared = {
+            key: value
+            for key, value in run.values().items()
+            if key in run.bound and key.startswith(("Model.", "Data.language"))
+        }
+        if not self._study.arm(arm).pretrain:
+            is_own = finetuning.data.vocab is not None
+            start = self._vocabulary(arm, finetuning if is_own else run)
+            own = {key: value for key, value in shared.items() if key not in finetuning.bound}
+            return start._replace(settings=own | start.settings)
+
+        start = (
+            self._given_checkpoint(run) if run.training.init_from else self._vocabulary(arm, run)
+        )
+        reseeded = {"Step.seed": seed} if self._study.config.pretrain_each_seed else {}
+        run = bind(run, start.settings | reseeded)
+        title = f"{arm}, seed {seed}" if reseeded else arm
+        with naming("pre-training"):
+            stage = self._training("pretrain", title, run, start)
+        can_write = start.can_write or run.objective.strategy is not None
+        model = run.model
+        require(
+            can_write or model.decoder_layers <= model.encoder_layers,
+            "After MLM alone the decoder starts from the encoder, which has too few layers. "
+            "Give Model.encoder_layers as many as Model.decoder_layers.",
+        )
+        for key, value in section_values("Model", finetuning.model).items():
+            require(
+                key not in finetuning.bound or value == run.values()[key],
+                f"{key} differs between pre-training and fine-tuning. Bind it under pretrain/.",
+            )
+        warm = {"Training.init_from": str(stage.folder), "Data.vocab": None}
+        return _Start(warm, stage, can_write=can_write)
+
+    def _given_checkpoint(self, run: RunConfig) -> _Start:
+        source = self._checkpoint(str(run.training.init_from))
+        model = section_values("Model", source.about.model)
+        warm_start.check_source(source, run.with_defaults(model).model, trains_decoder=True)
+        digest = [source.checksums, model, source.about.vocabulary.digest, source.about.language]
+        given = model | {"Training.init_from": run.training.init_from}
+        return _Start(given, None, digest, source.about.decoder_trained)
+
+    def _vocabulary(self, arm: str, run: RunConfig) -> _Start:
+        if path := settings.Settings(run.data).vocabulary_path:
+            given = {"Data.vocab": str(paths.as_path(path))}
+            return _Start(given, outside=settings.load_vocabulary(path).digest)
+        run = self._corpus("vocab", "pretrain", arm)
+        data = run.data
+        require(
+            bool(data.task or data.files or data.sources),
+            "There is no text to pre-train on, or to learn a vocabulary from. Bind "
+            "pretrain/Data.files, or for an arm without pre-training Data.vocab.",
+        )
+        flags = {"--size": data.vocab_pieces, "--type": self._study.arm(arm).vocab_type}
+        with naming("the vocabulary's data"):
+            text = self.inputs.read(data, data.train_split, pairs=False).digest
+        stage = self._stages.make("vocab", arm, run, None, [text, flags], flags)
+        return _Start({"Data.vocab": str(stage.product)}, stage)
+
+    def _finetuned(
+        self, title: str, run: RunConfig, size: Size, seed: int, start: _Start
+    ) -> _Start:
+        run = bind(run, start.settings | {"Step.seed": seed})
+        if size != "all":
+            available = self.inputs.read(run.data, "train", pairs=True).records
+            require(
+                available is None or size <= available,
+                f"The task has only {available} training examples. In Study.sizes, use 'all'.",
+            )
+            run = bind(run, {"Data.train_split": f"train[:{size}]"})
+        return _Start({}, self._training("finetune", f"{title}, seed {seed}", run, start))
+
+    def _training(self, kind: str, title: str, run: RunConfig, start: _Start) -> Stage:
+        require(
+            not run.hardware.tpu
+            or paths.is_remote(self._workdir)
+            or "--shared-filesystem" in self._study.config.launch_flags,
+            f"Hardware.tpu is {run.hardware.tpu}, and a pod cannot see {self._workdir}. Give a "
+            "--workdir on gs://, or train on this machine with --gin.Hardware.tpu=None.",
+        )
+        data, pairs = dataclasses.replace(run.data, vocab=None), kind == "finetune"
+        splits = (data.train_split, "validation")
+        read = [self.inputs.read(data, split, pairs=pairs).digest for split in splits]
+        return self._stages.make(kind, title, run, start.stage, [read, start.outside])
+
+    def _trial(
+        self, scopes: list[str], task: str, training: Choice, decoding: Choice, models: list[_Start]
+    ) -> Trial:
+        study, run = self._study.config, self.configs.for_scoring(scopes, task, training | decoding)
+
+        def scored(model: _Start, split: str, limit: int | None) -> Stage:
+            flags = {"--split": split, "--limit": limit, "--references": study.references}
+            inputs = [self.inputs.read(run.data, split, pairs=True).digest, model.outside, flags]
+            more: dict[str, Any] = {"--batch-size": study.decode_batch_size}
+            more["--checkpoint"] = model.settings.get("Training.init_from")
+            is_tuned = model.stage and model.stage.kind == "finetune"
+            source = model.stage.title if model.stage else scopes[1]
+            parts = [source, "" if is_tuned else f"{task}, size 0", describe(decoding), split]
+            title = ", ".join(filter(None, parts))
+            return self._stages.make("evaluate", title, run, model.stage, inputs, flags | more)
+
+        tests = dict.fromkeys(scored(model, "test", study.test_examples) for model in models)
+        validation = scored(models[0], "validation", study.validation_examples)
+        return Trial(training | decoding, validation, tuple(tests))

@@ -1,0 +1,108 @@
+"""Takes each cell as far as it can go: runs what is missing, and chooses on validation."""
+
+import dataclasses
+import json
+import logging
+import signal
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from pegasus_jax import paths
+from pegasus_jax.errors import RunError
+from pegasus_jax.evaluation.results import SCORES
+from pegasus_jax.studies.sweep.cells import Cell, Trial
+from pegasus_jax.studies.sweep.stages import Stage
+from pegasus_jax.training import stop
+
+log = logging.getLogger(__name__)
+
+_STOPPED = (75, 130, -signal.SIGTERM, -signal.SIGINT)
+
+
+@dataclasses.dataclass(frozen=True)
+class Obstacle:
+    state: Literal["failed", "waiting", "to do"]  # Waiting for the user to run it elsewhere.
+    stage: Stage
+    cause: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    cell: Cell
+    chosen: Trial | None  # None until validation has decided.
+    obstacles: list[Obstacle]  # In the way of the result.
+    passed_over: list[Obstacle]  # Candidates that failed, and so were not chosen from.
+
+
+class Scheduler:
+    """`execute` runs a stage and returns its exit status. Without it, this only looks."""
+
+    def __init__(self, execute: Callable[[Stage], int] | None) -> None:
+        self._execute = execute
+        self.is_stopped = False
+        self.visited: dict[Stage, Obstacle | None] = {}  # Parents come first.
+
+    def settle(self, cell: Cell) -> Outcome:
+        """Chooses the training settings with the first way of decoding, and then the decoding."""
+        if not cell.trials:
+            return Outcome(cell, None, [], [])
+        failures: list[Obstacle] = []
+        chosen, obstacles = self._choose([row[0] for row in cell.trials], failures)
+        if chosen:
+            row = next(row for row in cell.trials if row[0] is chosen)
+            chosen, obstacles = self._choose(row, failures)
+        if chosen:
+            obstacles = self._reach_all(chosen.tests)
+        return Outcome(cell, chosen, obstacles, failures)
+
+    def obstacles(self, state: str) -> list[Obstacle]:
+        found = dict.fromkeys(filter(None, self.visited.values()))
+        return [obstacle for obstacle in found if obstacle.state == state]
+
+    def _choose(
+        self, trials: Sequence[Trial], failures: list[Obstacle]
+    ) -> tuple[Trial | None, list[Obstacle]]:
+        if len({trial.validation for trial in trials}) == 1:
+            return trials[0], []
+        obstacles = self._reach_all([trial.validation for trial in trials])
+        scored = [trial for trial in trials if not self.visited[trial.validation]]
+        if not scored or any(obstacle.state != "failed" for obstacle in obstacles):
+            return None, obstacles
+        failures += obstacles  # A rate at which training diverges is just a bad candidate.
+        return max(scored, key=lambda trial: merit(trial.validation)), []
+
+    def _reach_all(self, stages: Sequence[Stage]) -> list[Obstacle]:
+        return list(dict.fromkeys(filter(None, map(self._reach, stages))))
+
+    def _reach(self, stage: Stage) -> Obstacle | None:
+        if stage not in self.visited:
+            try:
+                self.visited[stage] = None if stage.is_finished() else self._make(stage)
+            except RunError as error:
+                self.visited[stage] = Obstacle("failed", stage, str(error))
+        return self.visited[stage]
+
+    def _make(self, stage: Stage) -> Obstacle | None:
+        if stage.parent and (obstacle := self._reach(stage.parent)):
+            return obstacle
+        self.is_stopped |= stop.requested()
+        if not self._execute or self.is_stopped:
+            return Obstacle("to do", stage)
+        stage.write_settings()
+        if stage.tpu:
+            return Obstacle("waiting", stage)
+        status = self._execute(stage)
+        if status == 0 and stage.is_finished():
+            return None
+        if status in _STOPPED or stop.requested():
+            self.is_stopped = True
+            return Obstacle("to do", stage)
+        ending = f"signal {-status}" if status < 0 else f"exit status {status}"
+        log.warning("%s failed with %s. The study goes on without it.", stage.kind, ending)
+        return Obstacle("failed", stage, f"{ending}; see {stage.log}")
+
+
+def merit(validation: Stage) -> float:
+    """The mean of ROUGE-1, -2 and -L, as for a run's best step."""
+    scores = json.loads(paths.read_bytes(validation.folder / SCORES))
+    return sum(scores[f"rouge{kind}"] for kind in "12L") / 3

@@ -1,0 +1,108 @@
+"""A stage: one command, with a folder that is named after all that decides its result."""
+
+import dataclasses
+import json
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pegasus_jax import config, paths
+from pegasus_jax.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint, whole_steps
+from pegasus_jax.errors import RunError
+from pegasus_jax.evaluation import results
+
+FORMAT = 1
+VOCABULARY_FILE = "spiece.model"
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    kind: str  # The command's name.
+    folder: paths.Path
+    title: str = dataclasses.field(compare=False)  # By the first arm that needs it.
+    parent: "Stage | None" = dataclasses.field(compare=False)
+    settings: Mapping[str, Any] = dataclasses.field(compare=False)  # For its gin file.
+    decisive: Mapping[str, Any] = dataclasses.field(compare=False)  # Those in its identity.
+    flags: Mapping[str, Any] = dataclasses.field(compare=False)
+    tpu: tuple[str, int] | None = dataclasses.field(compare=False)  # The slice, and how many.
+
+    @property
+    def log(self) -> paths.Path:
+        return self.folder / "log.txt"
+
+    @property
+    def product(self) -> paths.Path:
+        """What the next stage reads. Fine-tuning has a best step unless it never validated."""
+        if self.kind == "vocab":
+            return self.folder / VOCABULARY_FILE
+        has_best = self.kind == "finetune" and whole_steps(self.folder / "best")
+        return self.folder / "best" if has_best else self.folder
+
+    def write_settings(self) -> None:
+        paths.make_folder(self.folder)
+        lines = [f"# {self.title}", *config.as_bindings(self.settings), ""]
+        paths.write_bytes(self.folder / "stage.gin", "\n".join(lines).encode())
+
+    def arguments(self) -> list[str]:
+        flags = {"--gin_file": self.folder / "stage.gin", **self.flags}
+        if self.kind == "vocab":
+            flags["--out"] = self.product
+        elif self.kind == "evaluate":
+            flags |= {"--checkpoint": self.parent.product} if self.parent else {}
+            flags["--out"] = self.folder
+        else:
+            flags["--workdir"] = self.folder
+        given = [str(word) for pair in flags.items() if pair[1] is not None for word in pair]
+        # Predictions that are half done may be those of a parent that was since made again.
+        return [self.kind, *given, *["--overwrite"] * (self.kind == "evaluate")]
+
+    def shell_command(self, launch_flags: Sequence[str]) -> str:
+        """What the user runs for a stage that is too large for this machine."""
+        if self.kind == "evaluate" or not self.tpu:
+            return shlex.join(["pegasus-jax", *self.arguments()])
+        hardware = ["--tpu", self.tpu[0], "--slices", str(self.tpu[1]), *launch_flags]
+        command = shlex.join([f"launch/tpu_{self.kind}.sh", *self.arguments()[1:], *hardware])
+        has_zone = any(flag.partition("=")[0] == "--zone" for flag in launch_flags)
+        return command if has_zone else f'{command} --zone "$ZONE"'
+
+    def is_finished(self) -> bool:
+        """By what the command left, wherever it ran. RunError if that is not this stage's work."""
+        if self.kind == "vocab":
+            return paths.exists(self.product)
+        return self._is_evaluated() if self.kind == "evaluate" else self._is_trained()
+
+    def _is_trained(self) -> bool:
+        if not whole_steps(self.folder / "checkpoints"):
+            return False
+        try:
+            about = Checkpoint.find(self.folder).about
+        except DamagedCheckpoint:  # Training goes back to the one before.
+            return False
+        self._require_same(self.decisive, about.run["config"])
+        return about.step >= about.run["config"]["Training.steps"] and not about.run["unvalidated"]
+
+    def _is_evaluated(self) -> bool:
+        if not paths.exists(self.folder / results.SCORES):
+            return False
+        setup, rows = results.read_setup(self.folder), results.read_predictions(self.folder)
+        if not setup or not rows or results.digest_rows(rows) != setup.rows:
+            return False
+        limit = self.flags["--limit"]
+        found = {
+            "--split": setup.split,
+            "--references": setup.references,
+            "--limit": setup.limit or (limit if limit and setup.examples < limit else None),
+            "Data.input_length": setup.input_length,
+            "checkpoint": not self.parent or self.parent.folder.name in setup.checkpoint,
+            **{f"Decoding.{name}": value for name, value in setup.decoding.items()},
+        }
+        self._require_same({**self.settings, **self.flags, "checkpoint": True}, found)
+        return True
+
+    def _require_same(self, wanted: Mapping[str, Any], found: Mapping[str, Any]) -> None:
+        plain = json.loads(json.dumps(dict(wanted)))
+        if differing := [key for key in plain if found.get(key, plain[key]) != plain[key]]:
+            raise RunError(
+                f"{self.folder} was made with another {', '.join(differing)} than the study "
+                "gives. Delete that folder, and change settings in the study only."
+            )
