@@ -70,7 +70,7 @@ def parse(files: Sequence[paths.PathLike], bindings: Sequence[str]) -> str:
         _parse(f"include {os.fspath(file)!r}", os.fspath(file))
     for binding in bindings:
         _parse(binding, f"the binding {binding!r}")
-    text = gin.config_str(max_line_length=1 << 20)
+    text = gin.config_str()
     _refuse_unused_macros(text)
     return text
 

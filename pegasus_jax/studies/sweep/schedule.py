@@ -98,8 +98,15 @@ class Scheduler:
             self.is_stopped = True
             return Obstacle("to do", stage)
         ending = f"signal {-status}" if status < 0 else f"exit status {status}"
+        ending += _last_error(stage) if status > 0 else ""
         log.warning("%s failed with %s. The study goes on without it.", stage.kind, ending)
         return Obstacle("failed", stage, f"{ending}; see {stage.log}")
+
+
+def _last_error(stage: Stage) -> str:
+    content = paths.read_bytes(stage.log) if paths.exists(stage.log) else b""
+    line = content.strip().rpartition(b"\n")[2].decode(errors="replace")
+    return f" ({line.removeprefix('error: ')})" if line.startswith("error: ") else ""
 
 
 def merit(validation: Stage) -> float:

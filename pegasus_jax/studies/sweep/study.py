@@ -124,7 +124,7 @@ class Study:
                 require(
                     scope in known or _is_reserved(scope),
                     f"{binding} has the scope {scope}, which is no stage, arm, task or size. "
-                    f"{suggest(scope, known)} An arm that Study.arms leaves out needs an Arm.label.",
+                    f"{suggest(scope, known)} An arm left out of Study.arms needs an Arm.label.",
                 )
             is_early = bool(scopes & {"vocab", "pretrain"})
             is_late = bool(scopes - {"vocab", "pretrain"} - arms)

@@ -36,14 +36,13 @@ class Worker:
         """`program` is a command that calls `serve`."""
         self._program = program
         self._process: subprocess.Popen[bytes] | None = None
-        self._started_with: list[Any] = []
+        self._started_with: list[Any] = [None] * len(_FIXED_AT_START)
 
     def execute(self, stage: Stage) -> int:
         """The exit status, or minus the signal that ended the stage."""
         fixed = [stage.settings.get(name) or None for name in _FIXED_AT_START]
         if stage.kind in ("pretrain", "finetune") and fixed != self._started_with:
-            if self._started_with:
-                self.close()
+            self.close()
             self._started_with = fixed
         started = time.monotonic()
         with _local_log(stage.log) as file:

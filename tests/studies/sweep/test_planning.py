@@ -1,0 +1,156 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from pegasus_jax import config
+from pegasus_jax.errors import UserError
+from pegasus_jax.studies.sweep import planning
+from pegasus_jax.studies.sweep.study import Study
+from tests.studies.sweep.support import stages_of
+from tests.texts import documents, write_rows
+
+SHIPPED = sorted(
+    file.stem
+    for file in config.GIN_FOLDER.glob("studies/*.gin")
+    if not file.stem.endswith(("_scale", "_arms"))
+)
+ALL = {"vocab", "pretrain", "finetune", "evaluate"}
+
+
+def changed(before, after):
+    return {kind for kind in before if before[kind] != after[kind]}
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_every_shipped_study_resolves_to_arms_that_differ(bench, name):
+    files = [f"studies/{name}.gin"]
+    wanted = Study(files).config
+    sources = dict.fromkeys(wanted.tasks, bench.splits)
+    sources |= {"news": bench.corpus, "c4": write_rows(bench.folder / "c4.jsonl", documents(9, 5))}
+    bindings = [
+        f"Data.sources = {sources}",
+        f"Study.sizes = {[size for size in wanted.sizes if size in (0, 10, 'all')]}",
+        "Study.launch_flags = ['--shared-filesystem']",
+    ]
+    study = Study(files, bindings)
+    cells = planning.plan(study, bench.workdir)
+    pretrained = [arm for arm in wanted.arms if study.arm(arm).pretrain]
+    stages = stages_of(cells)
+    assert len(stages["pretrain"]) == len(pretrained)
+    assert len(stages["vocab"]) == (len(wanted.arms) if "vocabulary" in name else 1)
+    assert (cells[0].trials[0][0].tests[0].parent.tpu is None) == name.endswith("_laptop")
+
+
+def test_arms_seeds_and_sizes_share_what_they_can(bench):
+    cells = bench.plan("Study.seeds = [0, 1]", "Study.sizes = [0, 10, 'all']")
+    counts = {kind: len(names) for kind, names in stages_of(cells).items()}
+    assert counts == {"vocab": 1, "pretrain": 2, "finetune": 12, "evaluate": 14}
+    each = stages_of(bench.plan("Study.seeds = [0, 1]", "Study.pretrain_each_seed = True"))
+    assert len(each["pretrain"]) == 4
+    assert each["pretrain"] > stages_of(cells)["pretrain"]
+
+
+@pytest.mark.parametrize(
+    ("binding", "kinds"),
+    [
+        ("gaps/Arm.label = 'Other'", set()),
+        ("Checkpoints.keep = 1", set()),
+        ("Step.dropout = 0.1", set()),  # Its default.
+        ("Decoding.alpha = 0.6", set()),  # Greedy.
+        ("Decoding.beam_size = 2", {"evaluate"}),
+        ("evaluate/Decoding.min_length = 2", {"evaluate"}),
+        ("Study.test_examples = 5", {"evaluate"}),
+        ("Decoding.min_length = 2", {"finetune", "evaluate"}),
+        ("finetune/Step.label_smoothing = 0.0", {"finetune", "evaluate"}),
+        ("finetune/Optimizer.learning_rate = 0.01", {"finetune", "evaluate"}),  # Else derived.
+        ("Objective.gap_ratio = 0.5", ALL - {"vocab"}),
+        ("Arm.vocab_type = 'bpe'", ALL),
+        ("Data.vocab_pieces = 61", ALL),
+    ],
+)
+def test_a_change_reaches_only_the_stages_that_it_affects(bench, binding, kinds):
+    assert changed(stages_of(bench.plan()), stages_of(bench.plan(binding))) == kinds
+
+
+def test_data_counts_by_its_content_and_not_its_place(bench):
+    before = stages_of(bench.plan())
+    moved = shutil.copy(bench.corpus, bench.folder / "moved.jsonl")
+    sources = {"news": str(moved), "topics": bench.splits}
+    assert stages_of(bench.plan(f"Data.sources = {sources}")) == before
+    for file, kinds in (
+        (bench.splits["test"], {"evaluate"}),
+        (bench.splits["validation"], {"finetune", "evaluate"}),
+        (bench.corpus, ALL),
+    ):
+        Path(file).write_text(Path(file).read_text().replace("The", "One", 1))
+        after = stages_of(bench.plan())
+        assert changed(before, after) == kinds
+        before = after
+
+
+def test_narrow_scopes_win_and_the_command_line_wins_over_files(bench):
+    with bench.file.open("a") as file:
+        file.write("STEPS = 3\nn10/Training.steps = %STEPS\nlead/n10/Training.steps = 2\n")
+
+    def steps(*more):
+        cells = bench.plan(
+            "Study.sizes = [10, 'all']", "Study.arms = ['gaps', 'lead', 'scratch']", *more
+        )
+        return [cell.trials[0][0].tests[0].parent.settings["Training.steps"] for cell in cells]
+
+    assert steps() == [3, 8, 2, 8, 3, 8]
+    assert steps("finetune/Training.steps = 5") == [5] * 6
+
+
+def test_an_arm_without_pre_training_has_the_same_model_and_vocabulary(bench):
+    cells = bench.plan("pretrain/Model.start_token = 'zero'", "Study.sizes = [10]")
+    warm, cold = (cell.trials[0][0].tests[0].parent for cell in (cells[0], cells[2]))
+    assert cold.parent is warm.parent.parent
+    assert cold.settings["Model.start_token"] == "zero"
+    assert cold.settings["Data.train_split"] == "train[:10]"
+    assert "Training.init_from" not in cold.settings
+
+
+@pytest.mark.parametrize(
+    ("binding", "message"),
+    [
+        ("Study.arm = ['a']", "Did you mean 'Study.arms'"),
+        ("Study.arms = ['gaps', 'scratch']", "scope lead.*needs an Arm.label"),
+        ("Study.arms = ['gaps', 'lead', 'scratch', 'other']", "nothing is bound"),
+        ("Study.arms = ['pretrain']", "cannot name an arm"),
+        ("Study.seeds = [1, 1]", "each once"),
+        ("Study.seeds = [-1]", "seed is -1"),
+        ("Study.sizes = [41]", "only 40 training examples"),
+        ("Study.tasks = ['xsun']", "Did you mean 'xsum'"),
+        ("Study.baseline = 'led'", "Did you mean 'lead'"),
+        ("finetun/Training.steps = 1", "Did you mean 'finetune'"),
+        ("pretrain/topics/Training.steps = 1", "would be ignored"),
+        ("finetune/Arm.pretrain = False", "would be ignored"),
+        ("lead/Objective.gap_ratio = 2", "In arm lead.*between 0 and 1"),
+        ("finetune/Model.ffn_size = 64", "differs between pre-training and fine-tuning"),
+        ("Stage.choices = {'Step.seed': [1, 2]}", "cannot choose"),
+        ("Stage.choices = {'Optimizer.learning_rate': [0.1, -1]}", "above 0"),
+        ("Stage.choices = {'Decoding.top_k': [5]}", "only to sampling"),
+        ("scratch/Stage.recipes = ['runs/bass.gin']", "no gin file"),
+        ("topics/Data.input_field = 'body'", "body"),
+        ("gaps/Arm.paper = 'Leed'", "Did you mean 'Lead'"),
+        ("pretrain/Hardware.tpu = 'v5e-8'", "a pod cannot see"),
+        ("pretrain/Hardware.tpu = 'v5e-16'", "multiple of 16"),
+    ],
+)
+def test_a_wrong_study_is_refused_before_anything_is_written(bench, binding, message):
+    with pytest.raises(UserError, match=message):
+        bench.run(binding)
+    assert not bench.workdir.exists()
+
+
+def test_wrong_data_is_refused(bench):
+    for sources, message in (
+        ({"topics": bench.splits | {"validation": bench.splits["test"]}}, "also training or valid"),
+        ({"topics": bench.splits["train"]}, "no test split"),
+        ({"topics": bench.splits | {"test": "gone.jsonl"}}, "does not exist"),
+        ({"topics": bench.splits, "nwes": bench.corpus}, "Did you mean 'news'"),
+    ):
+        with pytest.raises(UserError, match=message):
+            bench.plan(f"Data.sources = { {'news': bench.corpus} | sources }")

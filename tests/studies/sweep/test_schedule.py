@@ -1,0 +1,167 @@
+import csv
+import io
+import shlex
+import shutil
+import signal
+
+import matplotlib.image
+import pytest
+import scipy.stats
+
+from pegasus_jax import config
+from pegasus_jax.cli import flags
+from pegasus_jax.cli.main import build_parser
+from pegasus_jax.errors import UserError
+from pegasus_jax.studies.sweep import run
+from tests.studies.sweep.support import edit_json
+
+ONE_ARM = ("Study.arms = ['gaps']", "lead/Arm.label = 'L'", "scratch/Arm.label = 'S'")
+CHOICES = "Stage.choices = {'Optimizer.learning_rate': [0.1, 0.2], 'Decoding.beam_size': [1, 2]}"
+
+
+def rate(stage):
+    return stage.parent.settings["Optimizer.learning_rate"]
+
+
+def test_nothing_runs_twice_and_a_change_reruns_only_its_own(bench):
+    bench.run()
+    assert bench.kinds().count("pretrain") == 2
+    table = bench.read("results.md")
+    bench.run()
+    assert (bench.ran, bench.read("results.md")) == ([], table)
+    bench.run("lead/finetune/Training.steps = 9")
+    assert bench.kinds() == ["finetune", "evaluate"]
+    for folder in bench.workdir.glob("stages/*tune-*"):
+        shutil.rmtree(folder)  # Checkpoints that nothing needs any more may go.
+    bench.run()
+    assert bench.ran == []
+
+
+def test_a_kill_leaves_no_stale_table_and_resumes_to_the_same(bench):
+    bench.run(*ONE_ARM, CHOICES)
+    expected, count = bench.read("results.csv"), len(bench.ran)
+    for done in range(1, count, 2):
+        shutil.rmtree(bench.workdir / "stages")
+        bench.status_of = lambda stage, done=done: 1 // (len(bench.ran) <= done) - 1
+        with pytest.raises(ZeroDivisionError):
+            bench.run(*ONE_ARM, CHOICES)
+        assert "to do" in bench.read("results.md")
+        assert not (bench.workdir / "topics.png").exists()
+        bench.status_of = lambda stage: 0
+        bench.run(*ONE_ARM, CHOICES)
+        assert (len(bench.ran), bench.read("results.csv")) == (count - done, expected)
+
+
+def test_validation_chooses_and_only_the_choice_sees_the_test(bench):
+    def is_right(stage, index):
+        merit = (rate(stage) == 0.2) * 4 + stage.settings["Decoding.beam_size"]
+        return index < (merit if stage.flags["--split"] == "validation" else 12 - merit)
+
+    bench.is_right = is_right
+    row = bench.run(*ONE_ARM, CHOICES, "Study.seeds = [0, 1]")["gaps", "all"]
+    assert row.chosen == "learning_rate 0.2, beam_size 2"
+    assert row.scores["rouge1"].mean == 50
+    tests = [stage for stage in bench.ran if stage.flags.get("--split") == "test"]
+    assert [(rate(t), t.parent.settings["Step.seed"]) for t in tests] == [(0.2, 0), (0.2, 1)]
+    assert bench.kinds().count("finetune") == 3
+
+
+def test_a_failed_candidate_is_passed_over_and_named(bench):
+    bench.status_of = lambda stage: int(stage.settings.get("Optimizer.learning_rate") == 0.1)
+    row = bench.run(*ONE_ARM, CHOICES)["gaps", "all"]
+    assert row.chosen.startswith("learning_rate 0.2")
+    assert "Not chosen from" in bench.read("results.md")
+    assert len(bench.scheduler.obstacles("failed")) == 1
+
+
+def test_a_failed_arm_is_reported_once_and_the_others_go_on(bench):
+    bench.status_of = lambda stage: -9 * (stage.settings.get("Objective.strategy") == "lead")
+    rows = bench.run("Study.sizes = [10, 'all']")
+    assert [row.state for row in rows.values()] == ["done"] * 2 + ["failed"] * 2 + ["done"] * 2
+    assert bench.kinds().count("pretrain") == 2
+    (failure,) = bench.scheduler.obstacles("failed")
+    assert f"signal 9; see {failure.stage.log}" in bench.read("results.csv")
+    bench.status_of = lambda stage: 0
+    assert bench.run("Study.sizes = [10, 'all']")["lead", 10].state == "done"
+
+
+@pytest.mark.parametrize("status", [75, -signal.SIGTERM])
+def test_a_stop_is_no_failure_and_starts_nothing_more(bench, status):
+    bench.status_of = lambda stage: status * (stage.kind == "finetune")
+    assert {row.state for row in bench.run().values()} == {"to do"}
+    assert bench.kinds() == ["vocab", "pretrain", "finetune"]
+    assert bench.scheduler.is_stopped
+    assert not bench.scheduler.obstacles("failed")
+
+
+def test_zero_examples_need_a_trained_decoder(bench):
+    mlm = "lead/pretrain/Stage.recipes = ['objectives/mlm.gin']"
+    rows = bench.run("Study.sizes = [0]", "Study.seeds = [0, 1]", mlm)
+    assert [row.state for row in rows.values()] == ["done", "not applicable", "not applicable"]
+    assert bench.kinds() == ["vocab", "pretrain", "evaluate"]
+    assert bench.ran[-1].settings["Decoding.max_length"] == 24
+
+
+def test_pod_stages_are_printed_when_ready_and_collected_later(bench):
+    pods = ("Hardware.tpu = 'v5e-8'", "Study.launch_flags = ['--shared-filesystem', '--zone=z']")
+    for kind in ("pretrain", "finetune", "evaluate"):
+        assert bench.run(*ONE_ARM, *pods)["gaps", "all"].state == "waiting"
+        (waiting,) = bench.scheduler.obstacles("waiting")
+        program, *words = shlex.split(waiting.stage.shell_command(bench.study.config.launch_flags))
+        assert program == ("pegasus-jax" if kind == "evaluate" else f"launch/tpu_{kind}.sh")
+        options = build_parser().parse_args(words if kind == "evaluate" else ["pod", kind, *words])
+        options.gin_overrides = []
+        loaded = config.load(*flags.gin_inputs(options))
+        assert loaded.data.input_length == 48
+        if kind == "finetune":
+            assert loaded.training.init_from == str(waiting.stage.parent.folder)
+        bench.finish(waiting.stage)
+    assert bench.run(*ONE_ARM, *pods)["gaps", "all"].state == "done"
+    assert bench.ran == []
+
+
+def test_a_result_made_otherwise_or_damaged_is_not_reported(bench):
+    (test,) = bench.run(*ONE_ARM)["gaps", "all"].tests
+    (test.folder / "predictions.jsonl").write_text("")
+    bench.run(*ONE_ARM)
+    assert bench.ran == [test]
+    edit_json(test.folder / "evaluation.json", lambda facts: facts["decoding"].update(beam_size=4))
+    row = bench.run(*ONE_ARM)["gaps", "all"]
+    assert (row.state, row.scores) == ("failed", {})
+    assert "another Decoding.beam_size" in row.notes[0]
+
+
+def test_the_table_has_paired_tests_and_keeps_labels_as_text(bench):
+    right = {"gaps": 3, "lead": 9, "scratch": 2}
+    bench.is_right = lambda stage, index: index < right[stage.title.split(",")[0]]
+    rows = bench.run("lead/Arm.label = '=1+1 | <b>*x*</b> $\\\\bad$'")
+    table = list(csv.DictReader(io.StringIO(bench.read("results.csv"))))
+    gaps, lead = ([100 * (index < right[arm]) for index in range(12)] for arm in ("gaps", "lead"))
+    expected = scipy.stats.ttest_rel(lead, gaps)
+    found = [float(table[1][f"rouge1_{end}"]) for end in ("p", "p_holm", "diff_low", "diff_high")]
+    wanted = [expected.pvalue, 2 * expected.pvalue, *expected.confidence_interval()]
+    assert found == pytest.approx(wanted, rel=1e-5)
+    assert table[0]["rouge1_diff"] == ""
+    assert table[1]["label"].startswith("'=1+1")
+    assert r"=1+1 \| \<b\>\*x\*\</b\> \$\\bad\$" in bench.read("results.md")
+    image = bench.draw(bench.study, "topics", list(rows.values()))
+    assert matplotlib.image.imread(io.BytesIO(image)).std() > 0
+
+
+def test_the_papers_figures_stand_only_beside_its_own_task_and_size(bench):
+    sources = {"news": bench.corpus, "xsum": bench.splits}
+    xsum = ("Study.tasks = ['xsum']", f"Data.sources = {sources}", "lead/Arm.paper = 'Lead'")
+    rows = bench.run(*xsum, "Study.sizes = [10, 'all']")
+    assert {key: row.paper for key, row in rows.items() if row.paper} == {
+        ("lead", "all"): {"rouge1": 39.22, "rouge2": 16.12, "rougeL": 31.09}
+    }
+    assert "Its references are raw" in bench.read("results.md")
+    assert not bench.run(*xsum, "Study.test_examples = 5")["lead", "all"].paper
+    assert not bench.run("lead/Arm.paper = 'Lead'")["lead", "all"].paper
+
+
+def test_a_folder_with_other_files_is_left_alone(bench):
+    bench.workdir.mkdir()
+    (bench.workdir / "results.md").write_text("mine")
+    with pytest.raises(UserError, match="holds files, and no sweep"):
+        run.check_workdir(bench.workdir)
