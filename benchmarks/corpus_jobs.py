@@ -31,6 +31,9 @@ def main() -> None:
         corpora["start-up"].write_text("One document. " * 50)
         _copy(corpora["1x"], corpora["10x"])
         _measure("overlap AESLC 1x", "overlap", "--data", tests["AESLC"], "--corpus", corpora["1x"])
+        whole = ["--data", data / "scored/simcls_xsum_test.jsonl.gz", "--corpus", corpora["1x"]]
+        fields = ["--input-field", "prediction", "--target-field", "reference"]
+        _measure("overlap all of XSum 1x", "overlap", *whole, *fields)
         for size, corpus in corpora.items():
             _measure(f"overlap XSum {size}", "overlap", "--data", tests["XSum"], "--corpus", corpus)
             flags = ["--data", corpus, "--out", scratch / size, "--min-words", 50]

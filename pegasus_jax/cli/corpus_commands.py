@@ -46,7 +46,7 @@ def add_commands(commands: Commands) -> None:
     add("--corpus-field", metavar="NAME", help="the corpus's field with the document")
     add("--min-target-words", default=2, help="shorter targets never match (default: 2)", **_WORDS)
     text = "folders of `evaluate --out`, to score without the matched examples"
-    add("--predictions", default=[], help=text, **_FILES | {"metavar": "DIR"})
+    add("--predictions", nargs="+", action="extend", default=[], metavar="DIR", help=text)
     add("--out", metavar="DIR", help="for each target's recall and all matching documents")
     add("--clean-corpus", metavar="DIR", help="for the corpus without the matching documents")
     _add_shared(parser)
@@ -80,7 +80,8 @@ def prepare(options: Options) -> None:
     )
     fields = Fields.text(options.input_field, options.text_unit)
     if listed or options.url_field:
-        fields = sources.TextAndUrl(**vars(fields) | {"target_field": options.url_field or "url"})
+        url_field = options.url_field or "url"
+        fields = sources.TextAndUrl("text", fields.input_field, url_field, fields.text_unit)
     record = job.prepare(
         sources.open_corpus(options.data, fields, options.skip_bad_rows),
         recipe,
@@ -104,7 +105,6 @@ def overlap(options: Options) -> None:
     _import_beam()
 
     from pegasus_jax.data.config import DataConfig
-    from pegasus_jax.data.files import Fields
     from pegasus_jax.studies.corpus import overlap as job
     from pegasus_jax.studies.corpus import sources, targets
 
@@ -116,7 +116,7 @@ def overlap(options: Options) -> None:
         target_field=options.target_field,
         skip_bad_rows=options.skip_bad_rows,
     )
-    fields = sources.CorpusText(**vars(Fields.text(options.corpus_field, options.text_unit)))
+    fields = sources.CorpusText.text(options.corpus_field, options.text_unit)
     corpus = sources.open_corpus(options.corpus, fields, options.skip_bad_rows)
     result = job.overlap(
         targets.load_targets(data, options.split),

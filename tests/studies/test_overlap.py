@@ -131,7 +131,9 @@ def test_an_evaluation_is_scored_again_by_index(command, tmp_path, planted, refe
 def test_scores_when_every_example_is_matched(command, tmp_path, planted):
     write_targets(tmp_path, [COPIED])
     file = write_rows(tmp_path / "p.jsonl", [{"prediction": "k l", "reference": COPIED}])
-    assert command(*planted, "--predictions", file).out.count("         0\n") == 2
+    table = [line.split() for line in command(*planted, "--predictions", file).out.splitlines()]
+    assert ["all", "1", "50.00", "33.33", "50.00", "50.00"] in table
+    assert ["without_above_0.8", "0"] in table
 
 
 def test_wrong_input(command, tmp_path, planted):

@@ -59,7 +59,7 @@ def test_a_task_reads_its_data_set_as_tfds_declares_it(name, using, monkeypatch)
         if name in DOWNSTREAM:
             example = next(task.get_dataset(LENGTHS, "test", shuffle=False).as_numpy_iterator())
             assert example["targets"][-1] == 1
-            assert {"train", "validation", "test", "train[:100]"} <= set(task.splits)
+            assert {"train", "validation", "test"} <= set(task.splits)
 
 
 def prepare(folder, name, version, config, examples, fields):

@@ -33,7 +33,7 @@ REASONS = ("bad_row", "empty", "no_url", "other_domain", "too_short", "too_long"
 _SHARD_BYTES = 64 << 20
 _MOST_SHARD_BYTES = 1 << 30  # A worker holds a shard in memory.
 _MOST_SHARDS = 99_999
-_MEMORY_PER_BYTE = 5
+_MEMORY_PER_BYTE = 8  # About 6 were measured.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +116,7 @@ def prepare(
         "the filters.",
     )
     listed = "\n".join(sorted(recipe.domains or ())).encode()
-    record = {
+    record: dict[str, Any] = {
         "records": counts["records"],
         "train": train,
         "validation": validation,
@@ -134,7 +134,7 @@ def _require_room(size: int) -> None:
     require(
         size <= limit,
         f"The input is about {size / 2**30:,.1f} GiB uncompressed. A local runner shuffles in "
-        f"memory, and takes up to {limit / 2**30:,.1f} GiB, a fifth of this machine's. Use a "
+        f"memory, and takes up to {limit / 2**30:,.1f} GiB, an eighth of this machine's. Use a "
         "cluster (--runner), or prepare the files in parts.",
     )
 

@@ -6,6 +6,8 @@ import json
 import logging
 import os
 import re
+import shlex
+import sys
 import urllib.parse
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +15,8 @@ from typing import Any
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions, StandardOptions
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from apache_beam.transforms.environments import SubprocessSDKEnvironment
 
 from pegasus_jax import paths
 from pegasus_jax.errors import RunError, UserError, require
@@ -39,8 +43,6 @@ def pipeline_options(arguments: Sequence[str]) -> PipelineOptions:
         "See --help.",
     )
     require(direct.direct_num_workers >= 0, "--direct_num_workers is negative. Give 1 or more.")
-    if direct.direct_num_workers != 1 and direct.direct_running_mode == "in_memory":
-        direct.direct_running_mode = "multi_processing"  # Else the workers share one core.
     try:
         beam.runners.create_runner(standard.runner)
     except (ValueError, ImportError, AttributeError) as error:
@@ -58,7 +60,7 @@ def run(
     """The one JSON value that the pipeline ends in. It comes back through a file in `folder`."""
     with scratch_file(folder) as result, _quiet(options):
         try:
-            pipeline = beam.Pipeline(options=options)
+            pipeline = beam.Pipeline(_in_processes(options), options)
         except ValueError as error:
             raise UserError(f"The Beam options are incomplete or wrong. {error}") from error
         try:
@@ -68,6 +70,11 @@ def run(
             if found := _EXPLAINED.search(str(error)):
                 kind = UserError if found[1] == "UserError" else RunError
                 raise kind(urllib.parse.unquote(found[2], errors="surrogatepass")) from error
+            if "Channel closed prematurely" in str(error):
+                raise RunError(
+                    "A worker process died, perhaps for lack of memory. Run the command again, "
+                    "with fewer --direct_num_workers."
+                ) from error
             raise
         if not paths.exists(result):
             raise RunError(
@@ -96,6 +103,21 @@ def explaining_errors() -> Iterator[None]:
         kind = "UserError" if isinstance(error, UserError | PermissionError) else "RunError"
         message = urllib.parse.quote(str(error), safe="/,.: ", errors="surrogatepass")
         raise RuntimeError(f"<{kind}: {message}>") from error
+
+
+def _in_processes(options: PipelineOptions) -> FnApiRunner | None:
+    """Several workers get a process each, as with `multi_processing` but without its chatter."""
+    direct = options.view_as(DirectOptions)
+    is_default = options.view_as(StandardOptions).runner == IN_PROCESS
+    if (
+        not is_default
+        or direct.direct_num_workers == 1
+        or direct.direct_running_mode != "in_memory"
+    ):
+        return None
+    command = shlex.join([sys.executable, "-m", "apache_beam.runners.worker.sdk_worker_main"])
+    command += "" if os.environ.get("PEGASUS_VERBOSE") else " 2>/dev/null"
+    return FnApiRunner(SubprocessSDKEnvironment.from_command_string(command))
 
 
 def _write_json(value: Any, file: str) -> None:

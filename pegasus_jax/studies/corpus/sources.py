@@ -53,7 +53,7 @@ class CorpusText(Fields):
 
 class Span(NamedTuple):
     file: int  # Among the corpus's files.
-    index: FileIndex | None  # With one block. None for a TFDS shard.
+    run: FileIndex | None  # Of one block. None for a TFDS shard.
 
 
 class Piece(NamedTuple):
