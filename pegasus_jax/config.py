@@ -171,7 +171,8 @@ def _explain(message: str) -> str:
         name = f"{section}.{field[2]}"
         return f"there is no setting {name}. {suggest(name, near)}"
     if unknown := re.search(r"No configurable matching '([\w.]+)'", message):
-        return f"there is no section {unknown[1]}. {suggest(unknown[1], SECTIONS)}"
+        sections = {name.partition(".")[0] for name in _SETTINGS}
+        return f"there is no section {unknown[1]}. {suggest(unknown[1], sections)}"
     return message
 
 

@@ -9,6 +9,7 @@ import seqio
 
 from pegasus_jax import config
 from pegasus_jax.data import registry
+from pegasus_jax.data.config import Location
 from pegasus_jax.decoding.config import DecodingConfig
 from pegasus_jax.errors import UserError, require, suggest
 from pegasus_jax.hardware import Slice
@@ -46,7 +47,9 @@ class Configs:
         elif data.files:
             names = []
         else:
-            names = list(data.mixture) or [n for n in data.sources if not self._is_downstream(n)]
+            names = list(data.mixture) or [
+                name for name, place in data.sources.items() if not self._is_downstream(name, place)
+            ]
         self._read.update(names)
         kept = {name: data.sources[name] for name in names if name in data.sources}
         return bind(run, {"Data.sources": kept})
@@ -92,7 +95,10 @@ class Configs:
                 f"Data.sources names {name!r}, which no stage reads. {suggest(name, known)}",
             )
 
-    def _is_downstream(self, name: str) -> bool:
+    def _is_downstream(self, name: str, place: Location) -> bool:
+        """A task that Study.tasks leaves out must not become a corpus."""
+        if isinstance(place, dict) and "test" in place:
+            return True
         is_task = name in seqio.TaskRegistry.names()
         return name in self._study.config.tasks or (
             is_task and registry.describe(name)[0] == "summarization"

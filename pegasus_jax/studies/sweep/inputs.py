@@ -76,7 +76,7 @@ class Inputs:
     def _digest(self, file: paths.Path) -> str:
         if file not in self._digests:
             with file.open("rb") as content:
-                self._digests[file] = hashlib.file_digest(content, "sha256").hexdigest()  # type: ignore[arg-type]
+                self._digests[file] = hashlib.file_digest(content, "sha256").hexdigest()
         return self._digests[file]
 
 

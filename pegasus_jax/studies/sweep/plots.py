@@ -35,8 +35,9 @@ def draw(study: Study, task: str, rows: Sequence[Row]) -> bytes:
     """A PNG. Some of the rows must have scores."""
     is_curve, types = len(study.config.sizes) > 1, shown_types(task)
     with matplotlib.style.context(["default", _STYLE]):
-        height = 4.0 if is_curve else 1.7 + 0.45 * len(rows)
-        figure = Figure((11, height), layout="constrained")
+        height = 4.0 if is_curve else 1.9 + 0.45 * len(rows)
+        figure = Figure((11, height))
+        figure.set_layout_engine("constrained", h_pad=0.08, w_pad=0.1)
         panels = figure.subplots(1, len(types), sharey=not is_curve)
         for axes, (name, title) in zip(panels, types.items(), strict=True):
             keys = (_curves if is_curve else _side_by_side)(axes, study, rows, name)
@@ -74,6 +75,9 @@ def _side_by_side(axes: Axes, study: Study, rows: Sequence[Row], name: str) -> l
             axes.plot(row.paper[name], place, color=_GREY, **_PAPER)
     axes.set_yticks(range(len(rows)), [_short(row.label) for row in rows])
     axes.set_ylim(len(rows) - 0.4, -0.6)
+    low, high = axes.dataLim.intervalx
+    margin = max(0.08 * (high - low), 0.5 - (high - low) / 2)  # Equal scores need a scale too.
+    axes.set_xlim(max(low - margin, -0.08 * (high + margin)), high + margin)
     axes.tick_params(axis="y", length=0)
     axes.grid(axis="x")
     return keys

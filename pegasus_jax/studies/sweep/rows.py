@@ -41,6 +41,7 @@ class _Scored(NamedTuple):
     setup: results.Setup
     documents: str  # A digest. References may differ with the vocabulary, where they are cut.
     f1: dict[str, list[float]]
+    empty_share: float
 
 
 class Tabulator:
@@ -91,6 +92,8 @@ class Tabulator:
             if found.low is not None and found.high is not None:
                 found = Estimate(found.mean, max(found.low, 0), min(found.high, 100))
             row.scores[name] = found
+        if (empty := np.mean([self._scored(test).empty_share for test in row.tests])) >= 0.01:
+            row.notes.append(f"{empty:.0%} of the summaries are empty.")
         row.paper = paper.figures(arm.paper, cell.size, setup)
         row.caveats = paper.caveats(arm.paper, setup) if row.paper else []
         return row
@@ -112,4 +115,5 @@ def _score(test: Stage) -> _Scored:
     assert rows
     texts = [row.prediction for row in rows], [row.reference for row in rows]
     documents = results.digest([row.index, row.document] for row in rows)
-    return _Scored(setup, documents, f1_per_example(*texts, setup.language))
+    empty_share = sum(not row.prediction for row in rows) / len(rows)
+    return _Scored(setup, documents, f1_per_example(*texts, setup.language), empty_share)

@@ -101,7 +101,8 @@ class Study:
         self.baseline = self.config.baseline or self.config.arms[0]
 
     def arm(self, name: str) -> ArmConfig:
-        return ArmConfig(**{"label": name} | _section_of("Arm", self._applying({name})))
+        arm = ArmConfig(**_section_of("Arm", self._applying({name})))
+        return dataclasses.replace(arm, label=arm.label or name)
 
     def choices(self, scopes: Collection[str]) -> dict[str, tuple[Any, ...]]:
         return _section_of("Stage", self._applying(scopes)).get("choices", {})

@@ -62,7 +62,7 @@ class Bench:
             return
         settings = config.load([stage.folder / "stage.gin"])
         rows = [
-            results.Prediction(i, "a b" if self.is_right(stage, i) else "c", "a b", f"text {i}")
+            results.Prediction(i, "a b" if self.is_right(stage, i) else "", "a b", f"text {i}")
             for i in range(stage.flags["--limit"] or 12)
         ]
         setup = results.Setup(

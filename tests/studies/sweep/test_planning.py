@@ -89,6 +89,13 @@ def test_data_counts_by_its_content_and_not_its_place(bench):
         before = after
 
 
+def test_a_task_that_is_left_out_is_not_taken_for_a_corpus(bench):
+    sources = {"mine": bench.corpus, "topics": bench.splits, "other": bench.splits}
+    given = ("pretrain/Data.task = None", "other/Training.steps = 1", f"Data.sources = {sources}")
+    pretraining = bench.plan(*given)[0].trials[0][0].tests[0].parent.parent
+    assert pretraining.settings["Data.sources"] == {"mine": bench.corpus}
+
+
 def test_narrow_scopes_win_and_the_command_line_wins_over_files(bench):
     with bench.file.open("a") as file:
         file.write("STEPS = 3\nn10/Training.steps = %STEPS\nlead/n10/Training.steps = 2\n")
@@ -115,6 +122,7 @@ def test_an_arm_without_pre_training_has_the_same_model_and_vocabulary(bench):
 @pytest.mark.parametrize(
     ("binding", "message"),
     [
+        ("Stdy.seeds = [1]", "Did you mean 'Study'"),
         ("Study.arm = ['a']", "Did you mean 'Study.arms'"),
         ("Study.arms = ['gaps', 'scratch']", "scope lead.*needs an Arm.label"),
         ("Study.arms = ['gaps', 'lead', 'scratch', 'other']", "nothing is bound"),

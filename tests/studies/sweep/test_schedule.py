@@ -142,6 +142,7 @@ def test_the_table_has_paired_tests_and_keeps_labels_as_text(bench):
     wanted = [expected.pvalue, 2 * expected.pvalue, *expected.confidence_interval()]
     assert found == pytest.approx(wanted, rel=1e-5)
     assert table[0]["rouge1_diff"] == ""
+    assert table[0]["notes"] == "75% of the summaries are empty."
     assert table[1]["label"].startswith("'=1+1")
     assert r"=1+1 \| \<b\>\*x\*\</b\> \$\\bad\$" in bench.read("results.md")
     image = bench.draw(bench.study, "topics", list(rows.values()))
