@@ -302,13 +302,37 @@ class TestCommands:
         storage.put("tasks.py", source.encode())
         assert "remote" in command("tasks", "--module", f"{GS}/tasks.py").out
 
-    def test_two_processes_start_from_another_run_and_save(self, storage, command, pretrained):
+    def test_two_processes_start_from_another_run_and_save(
+        self, storage, command, pretrained, monkeypatch
+    ):
+        monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
         source = storage.under("whole/")
         arguments = [*PRETRAIN, "--workdir", f"{GS}/two", "--init-from", pretrained]
         for result in run_job([*arguments, "--eval-every", 0, "--mesh", "fsdp=2"], processes=2):
             assert result.status == 0, result.err
         assert storage.under("whole/") == source
         assert steps_in(storage, "two/checkpoints") == [8, 12]
+        assert any("train_step" in name for name in storage.under("two/compiled/"))
         assert storage.under("two/checkpoints/12/weights/ocdbt.process_1/d/")
         origin = command("inspect", f"{GS}/two", "--json").json["origin"]
         assert origin[-1]["init_from"] == f"{pretrained}/checkpoints/12"
+
+
+class TestCorpusJobs:
+    __test__ = INSIDE in os.environ
+
+    def test_prepare_and_overlap(self, storage, command):
+        prepare = ["prepare", "--data", f"{GS}/corpus", "--out", f"{GS}/prepared", "--json"]
+        command(*prepare, "--shards", 3)
+        assert "--overwrite" in command(*prepare, status=2).err
+        record = command(*prepare, "--validation-share", 0.2, "--overwrite").json
+        assert record["train"] + record["validation"] == 150
+        assert set(storage.under("prepared/")) == {"_corpus.json", *record["shards"]}
+
+        result = command(
+            *("overlap", "--data", f"{GS}/pairs.jsonl", "--corpus", f"{GS}/prepared", "--json"),
+            *("--out", f"{GS}/overlap", "--clean-corpus", f"{GS}/clean"),
+        ).json
+        assert result["documents"] == record["train"]
+        clean = json.loads(storage.under("clean/")["_corpus.json"])
+        assert 0 < clean["train"] == record["train"] - result["matching_documents"] < 150

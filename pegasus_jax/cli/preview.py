@@ -21,8 +21,7 @@ from pegasus_jax.data.tasks import makes_gaps
 from pegasus_jax.text.ids import END_ID, SENTENCE_MASK_ID, TOKEN_MASK_ID
 from pegasus_jax.text.vocabulary import Vocabulary
 from pegasus_jax.text.vocabulary_training import train_vocabulary
-from pegasus_jax.training.config import RunConfig
-from pegasus_jax.training.defaults import ROWS_PER_DEVICE
+from pegasus_jax.training.config import ROWS_PER_DEVICE, RunConfig
 
 log = logging.getLogger(__name__)
 

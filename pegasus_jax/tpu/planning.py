@@ -64,7 +64,7 @@ def plan(stage: Stage, config: RunConfig) -> Facts:
         compiled = compile_train_step(config, layout, mesh)
     except jax.errors.JaxRuntimeError as error:
         return facts | _out_of_memory(error, facts)
-    estimate = StepEstimate.of(read_program(compiled.as_text()), chosen.generation)
+    estimate = StepEstimate.of(read_program(str(compiled.as_text())), chosen.generation)
     peak_seconds = facts["model_flops"] / mesh.size / chosen.generation.peak_flops
     hours = estimate.seconds * facts["steps"] / 3600
     return facts | {

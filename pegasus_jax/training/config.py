@@ -20,7 +20,7 @@ from pegasus_jax.training.step import StepConfig, check_batch_size
 
 Stage = Literal["pretrain", "finetune"]
 
-_ROWS_PER_DEVICE = 8
+ROWS_PER_DEVICE = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +116,7 @@ class RunConfig:
         return self.with_defaults(finetuning) if stage == "finetune" else self
 
     def for_mesh(self, mesh: Mesh) -> "RunConfig":
-        rows = _ROWS_PER_DEVICE * row_shards(mesh) * self.step.microbatches
+        rows = ROWS_PER_DEVICE * row_shards(mesh) * self.step.microbatches
         config = self.with_defaults({"Training.batch_size": rows})
         check_batch_size(config.training.batch_size, self.step.microbatches, mesh)
         return config

@@ -142,9 +142,9 @@ def _inherit(config: RunConfig, parent: Checkpoint | None, resumed: Checkpoint |
         kept = (*defaults.SCALED, "Training.init_from")
         config = config.with_defaults({key: earlier[key] for key in kept})
         # Whether a/b is a path or a hub name depends on a folder that may have come or gone.
-        names = (earlier["Training.init_from"], config.training.init_from)
-        if all(names) and paths.as_path(names[0]) == paths.as_path(names[1]):
-            training = dataclasses.replace(config.training, init_from=names[0])
+        then, now = earlier["Training.init_from"], config.training.init_from
+        if then and now and paths.as_path(then) == paths.as_path(now):
+            training = dataclasses.replace(config.training, init_from=then)
             config = dataclasses.replace(config, training=training)
     return config
 

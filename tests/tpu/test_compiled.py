@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+import shlex
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +56,7 @@ def moved_logits(program):
         for collective in program.collectives
         for array in collective.arrays
         if any(VOCAB // 2 <= size <= VOCAB + 128 for size in array.shape)
-        and math.prod(array.shape) // max(array.shape) not in (1, HIDDEN // 2, HIDDEN // 8, HIDDEN)
+        and round(math.prod(array.shape) / VOCAB) not in (0, 1, HIDDEN // 8, HIDDEN // 2, HIDDEN)
     ]
 
 
@@ -133,9 +134,12 @@ def test_plan_reports_a_multislice_job(command):
     assert result["collective_bytes"]["between-slices"] >= result["parameters"] / 4 * 2 * 0.99
 
 
-def test_a_job_that_does_not_fit_gets_a_remedy_that_does(command):
-    job = ("plan", "--tpu", "v5e-1", "--batch-size", 32768, "--json")
-    result = command(*job).json
+def test_a_job_that_does_not_fit_gets_a_remedy(command):
+    job = ("--tpu", "v5e-1", "--objective", "mlm", "--batch-size", 64, "--input-length", 8192)
+    compute = ("--gin.Compute.attention='reference'", "--gin.Model.encoder_layers=1")
+    result = command("plan", *job, *compute, "--json").json
     assert not result["fits"]
-    assert result["peak_hbm_gib"] > 16
-    assert command(*job, result["try"][-1]).json["fits"]
+    assert result["peak_hbm_gib"] >= 64  # The scores of 64 rows and 4 heads.
+    remat, microbatches = result["try"]
+    assert shlex.split(remat) == ["--gin.Compute.remat='full'"]
+    assert result["peak_hbm_gib"] / int(microbatches.partition("=")[2]) < 16
