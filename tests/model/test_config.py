@@ -37,8 +37,8 @@ def test_bad_settings_are_refused_with_a_remedy(kind, settings, message):
     ("platform", "compute", "dtype", "remat"),
     [
         ("cpu", ComputeConfig(), "float32", "none"),
-        ("tpu", ComputeConfig(), "bfloat16", "full"),
-        ("gpu", ComputeConfig(), "bfloat16", "full"),
+        ("tpu", ComputeConfig(), "bfloat16", "save_attention"),
+        ("gpu", ComputeConfig(), "bfloat16", "save_attention"),
         ("tpu", ComputeConfig(dtype="float32", remat="none"), "float32", "none"),
     ],
 )

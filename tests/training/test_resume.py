@@ -206,7 +206,9 @@ def test_a_late_bad_row_saves_and_can_be_skipped(micro, tmp_path, command, monke
     data, workdir = write_rows(tmp_path / "a.jsonl", rows), tmp_path / "run"
     arguments = [
         *("finetune", *micro.rows, *micro.model, "--data", data, "--workdir", workdir),
-        *("--eval-every", 0, "--steps", 200),
+        # Exactly one epoch, so that the row is met once.
+        *("--eval-every", 0, "--steps", 375),
+        *("--gin.Data.pack=False", "--gin.Data.held_out_share=0"),
     ]
     assert "a.jsonl, line 3001" in command(*arguments, status=2).err
     assert saved_steps(workdir) == [metrics(workdir)[-1]["step"]]
