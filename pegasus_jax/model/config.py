@@ -64,7 +64,7 @@ class ComputeConfig:
     dtype: str = "auto"
     attention: Attention = "auto"
     remat: Remat = "auto"
-    scan_layers: bool = True
+    scan_layers: bool | None = None
     loss_chunk_tokens: int | None = None  # The tokens whose logits a device holds at once.
 
     def __post_init__(self) -> None:

@@ -22,7 +22,7 @@ class Runtime:
     dtype: jnp.dtype
     attention: str
     remat: str
-    scan_layers: bool
+    scan_layers: bool | None
     loss_chunk_tokens: int
     dropout: Dropout = field(default_factory=Dropout)
 
@@ -40,6 +40,15 @@ class Runtime:
             scan_layers=compute.scan_layers,
             loss_chunk_tokens=compute.loss_chunk_tokens or chunk,
         )
+
+    def scans(self, depth: int, activations: int) -> bool:
+        """On a CPU, a scan's stacking of what the backward pass needs takes a tenth of the step.
+
+        Unrolling avoids that, and is worth its longer compile for a few layers of some size.
+        """
+        if self.scan_layers is not None:
+            return self.scan_layers
+        return self.platform != "cpu" or depth > 6 or activations < 2**18
 
     def with_dropout(self, rate: float, key: jax.Array | None) -> Self:
         return replace(self, dropout=Dropout(rate, key))

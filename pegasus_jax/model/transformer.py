@@ -79,11 +79,12 @@ class Stack(nnx.Module, Generic[Layer]):
             layer, key = layer_and_key
             return apply_layer(layer, x_BTD, runtime.with_dropout(runtime.dropout.rate, key)), None
 
+        scans = runtime.scans(self.depth, x_BTD.size)
         if runtime.remat != "none":
             policy = REMAT_POLICIES[runtime.remat]
-            advance = jax.checkpoint(advance, policy=policy, prevent_cse=not runtime.scan_layers)
+            advance = jax.checkpoint(advance, policy=policy, prevent_cse=not scans)
         stacked = (self.layers, runtime.dropout.split(self.depth))
-        if runtime.scan_layers:
+        if scans:
             x_BTD, _ = jax.lax.scan(advance, x_BTD, stacked)
         else:
             for layer_and_key in unstack(stacked):
