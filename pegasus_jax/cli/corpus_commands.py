@@ -58,7 +58,7 @@ def _add_shared(parser: Parser) -> None:
     parser.add_argument("--skip-bad-rows", action="store_true", help="skip and count broken rows")
     parser.add_argument("--overwrite", action="store_true", help="replace finished output")
     flags.add_json(parser)
-    parser.set_defaults(beam_options=[])
+    parser.set_defaults(beam_options=[], own_flags=list(parser._option_string_actions))
     parser.epilog = (
         "Any other flag is a Beam pipeline option, such as --direct_num_workers=4 for four "
         "processes here, or --runner=DataflowRunner."
@@ -71,9 +71,10 @@ def prepare(options: Options) -> None:
 
     from pegasus_jax.data.files import Fields
     from pegasus_jax.data.prepared import VALIDATION
-    from pegasus_jax.studies.corpus import domains, sources
+    from pegasus_jax.studies.corpus import domains, runner, sources
     from pegasus_jax.studies.corpus import prepare as job
 
+    pipeline = runner.pipeline_options(options.beam_options, options.own_flags)
     listed = None if options.domains is None else domains.read_domains(options.domains)
     recipe = job.Recipe(
         options.min_words, options.max_words, listed, options.validation_share, options.seed
@@ -86,9 +87,9 @@ def prepare(options: Options) -> None:
         sources.open_corpus(options.data, fields, options.skip_bad_rows),
         recipe,
         options.out,
+        pipeline,
         shards=options.shards,
         overwrite=options.overwrite,
-        beam_options=options.beam_options,
     )
     if options.json:
         console.show_json(record)
@@ -106,8 +107,9 @@ def overlap(options: Options) -> None:
 
     from pegasus_jax.data.config import DataConfig
     from pegasus_jax.studies.corpus import overlap as job
-    from pegasus_jax.studies.corpus import sources, targets
+    from pegasus_jax.studies.corpus import runner, sources, targets
 
+    pipeline = runner.pipeline_options(options.beam_options, options.own_flags)
     data = DataConfig(
         task=options.task,
         files=tuple(options.data),
@@ -121,12 +123,13 @@ def overlap(options: Options) -> None:
     result = job.overlap(
         targets.load_targets(data, options.split),
         corpus,
+        pipeline,
+        target_patterns=options.data,
         min_words=options.min_target_words,
         predictions=options.predictions,
         out=options.out,
         clean_corpus=options.clean_corpus,
         overwrite=options.overwrite,
-        beam_options=options.beam_options,
     )
     console.show_json(result) if options.json else _show_overlap(result)
 

@@ -12,6 +12,7 @@ from pegasus_jax import paths
 from pegasus_jax.data import prepared
 from pegasus_jax.errors import RunError, require
 from pegasus_jax.studies.corpus.runner import SCRATCH_PREFIX
+from pegasus_jax.studies.feedback import require_outside
 
 # What `paths.write_bytes` leaves if it is killed.
 _PARTIAL = re.compile(r"\..+\.[0-9a-f]{32}")
@@ -23,16 +24,23 @@ class Output:
     record: str
     subfolder: str
     contents: re.Pattern[str]
+    samples: tuple[str, ...]  # Of the names in `contents`.
     job: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
 
     @classmethod
     def corpus(cls, folder: paths.PathLike) -> "Output":
-        return cls(paths.as_path(folder), prepared.RECORD, prepared.VALIDATION, prepared.SHARD)
+        samples = (
+            "train-00000-of-00001.jsonl",
+            f"{prepared.VALIDATION}/validation-00000-of-00001.jsonl",
+        )
+        layout = prepared.RECORD, prepared.VALIDATION, prepared.SHARD, samples
+        return cls(paths.as_path(folder), *layout)
 
-    def check(self, inputs: Iterable[str], *, overwrite: bool) -> None:
-        """Refuses a folder in which anything of worth would be lost."""
+    def check(self, inputs: Iterable[str], patterns: Iterable[str], *, overwrite: bool) -> None:
+        """Refuses a folder in which anything of worth would be lost, or that is among the input."""
         inside = [file for file in inputs if _resolved(file).startswith(self._inside)]
         require(not inside, f"{self.folder} holds the input {min(inside, default='')}. {_ANOTHER}")
+        require_outside(self.folder, (self.record, *self.samples), patterns)
         record = prepared.read_record(self.folder / self.record)
         foreign = [
             name

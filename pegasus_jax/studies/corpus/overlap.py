@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import apache_beam as beam
+from apache_beam.options.pipeline_options import PipelineOptions
 
 from pegasus_jax import paths
 from pegasus_jax.data.hashing import stable_hash
@@ -26,33 +27,34 @@ log = logging.getLogger(__name__)
 
 REPORT, TARGETS = "overlap.json", "targets.jsonl"
 _REPORT_FILES = re.compile(rf"targets\.jsonl|{DOCUMENTS}/[\d-]+\.jsonl")
+_SAMPLES = (TARGETS, f"{DOCUMENTS}/00000-00000-00000.jsonl")
 
 
 def overlap(
     targets: Sequence[Target],
     corpus: Corpus,
+    options: PipelineOptions,
     *,
+    target_patterns: Sequence[str] = (),
     min_words: int = 2,
     predictions: Sequence[str] = (),
     out: str | None = None,
     clean_corpus: str | None = None,
     overwrite: bool = False,
-    beam_options: Sequence[str] = (),
 ) -> dict[str, Any]:
-    options = runner.pipeline_options(beam_options)
     require(
         bool(out) or runner.is_local(options),
         "A cluster hands its results back through a folder. Pass --out gs://BUCKET/PATH.",
     )
     require(min_words >= 2, "A bigram has two words. Give --min-target-words 2 or more.")
-    report = Output(paths.as_path(out), REPORT, DOCUMENTS, _REPORT_FILES) if out else None
+    report = Output(paths.as_path(out), REPORT, DOCUMENTS, _REPORT_FILES, _SAMPLES) if out else None
     clean = Output.corpus(clean_corpus) if clean_corpus else None
     outputs = [output for output in (report, clean) if output]
     if len(outputs) == 2:
         outer, inner = sorted((f"{output.folder}/" for output in outputs), key=len)
         require(not inner.startswith(outer), "--out and --clean-corpus overlap. Give two folders.")
     for output in outputs:
-        output.check(corpus.files, overwrite=overwrite)
+        output.check(corpus.files, [*corpus.patterns, *target_patterns], overwrite=overwrite)
     scored = {name: _score(name, targets) for name in predictions}
     for output in outputs:
         output.begin()
@@ -111,7 +113,7 @@ def _scan(
     corpus: Corpus,
     report: Output | None,
     clean: Output | None,
-    options: beam.options.pipeline_options.PipelineOptions,
+    options: PipelineOptions,
 ) -> dict[str, Any]:
     job = {
         "targets": [

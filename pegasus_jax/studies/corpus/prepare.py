@@ -10,11 +10,12 @@ import hashlib
 import logging
 import math
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import apache_beam as beam
 import psutil
+from apache_beam.options.pipeline_options import PipelineOptions
 
 from pegasus_jax.data import prepared
 from pegasus_jax.data.files import MAX_RECORD_BYTES, BadRow, Row
@@ -77,18 +78,17 @@ def prepare(
     corpus: Corpus,
     recipe: Recipe,
     out: str,
+    options: PipelineOptions,
     *,
     shards: int | None = None,
     overwrite: bool = False,
-    beam_options: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Writes the corpus, and returns its record."""
-    options = runner.pipeline_options(beam_options)
     if runner.is_local(options):
         _require_room(corpus.estimated_bytes)
     names = _shard_names(corpus.estimated_bytes, shards, recipe.validation_share)
     output = Output.corpus(out)
-    output.check(corpus.files, overwrite=overwrite)
+    output.check(corpus.files, corpus.patterns, overwrite=overwrite)
     output.begin()
     log.info(f"Preparing about {corpus.estimated_bytes / 2**20:,.1f} MiB.")
 

@@ -110,6 +110,7 @@ class Corpus:
     files: list[str]  # For TFDS, its name for each shard.
     sizes: list[int]
     estimated_bytes: int  # Decompressed.
+    patterns: Sequence[str] = ()  # That found the files.
 
     def pieces(self, pipeline: beam.Pipeline) -> beam.PCollection:
         groups: list[list[tuple[int, str]]] = []
@@ -145,7 +146,7 @@ def open_corpus(patterns: Sequence[str], fields: Fields, skip_bad_rows: bool) ->
     largest = sorted(zip(sizes, files, strict=True), reverse=True)[:_SAMPLED_FILES]
     expanded = sum(size * _expansion(file, fields) for size, file in largest)
     estimate = sum(sizes) * expanded / max(1, sum(size for size, _ in largest))
-    return Corpus(Reader(fields, skip_bad_rows), files, sizes, round(estimate))
+    return Corpus(Reader(fields, skip_bad_rows), files, sizes, round(estimate), patterns)
 
 
 def _size(file: str) -> int:

@@ -16,7 +16,7 @@ from pegasus_jax.hardware import Slice
 from pegasus_jax.sharding import mesh_shape
 from pegasus_jax.studies.sweep.identity import bind
 from pegasus_jax.studies.sweep.study import Study
-from pegasus_jax.training.config import RunConfig, section_values
+from pegasus_jax.training.config import ROWS_PER_DEVICE, RunConfig, section_values
 
 
 @contextlib.contextmanager
@@ -108,15 +108,20 @@ class Configs:
         files, values = self._study.gin_inputs(scopes)
         bindings = config.as_bindings({**values, **choice})
         run = config.load(files, bindings)
+        unit = run.step.microbatches
         if (tpu := run.hardware.tpu) and not {"vocab", "evaluate"} & set(scopes):
             presets = config.with_hardware_presets(files, tpu, run.hardware.slices)
-            _check_fits_slice(config.load(presets, bindings))  # The launcher adds the presets.
+            unit = _rows_unit(config.load(presets, bindings))  # The launcher adds the presets.
         registry.import_tasks(run.data.modules)
         self._given.update(run.data.sources)
-        return run
+        if "Training.batch_size" in run.bound:
+            return run
+        # Training would choose by the devices that it finds, which a stage's identity cannot know.
+        return bind(run, {"Training.batch_size": ROWS_PER_DEVICE * unit})
 
 
-def _check_fits_slice(run: RunConfig) -> None:
+def _rows_unit(run: RunConfig) -> int:
+    """The fewest rows that split over the slice. A bound batch must be a multiple."""
     chips = Slice.parse(str(run.hardware.tpu)).chips * run.hardware.slices
     data, fsdp, _ = mesh_shape(run.mesh, chips, run.hardware.slices)
     unit = data * fsdp * run.step.microbatches
@@ -125,3 +130,4 @@ def _check_fits_slice(run: RunConfig) -> None:
         f"Training.batch_size is {run.training.batch_size}, which does not split over {chips} "
         f"chips. Use a multiple of {unit}.",
     )
+    return unit

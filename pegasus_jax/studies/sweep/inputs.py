@@ -16,11 +16,19 @@ from pegasus_jax.data.files import Fields
 from pegasus_jax.data.files.detection import detect
 from pegasus_jax.data.files.source import open_source
 from pegasus_jax.data.manifest import Manifest
+from pegasus_jax.data.prepared import expand_finished
 from pegasus_jax.data.split import Split
 from pegasus_jax.data.tasks import PegasusTask
 from pegasus_jax.errors import require, suggest
+from pegasus_jax.studies.feedback import require_outside
 
 _MOST_BYTES_READ = 1 << 30  # Of a split. Above this, and on gs://, size and time stand for content.
+_WRITTEN = (
+    "sweep.json",
+    "results.csv",
+    "stages/vocab/log.txt",
+    "stages/evaluate/predictions.jsonl",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +38,8 @@ class Reading:
 
 
 class Inputs:
-    def __init__(self) -> None:
+    def __init__(self, workdir: paths.Path) -> None:
+        self._workdir = workdir
         self._readings: dict[str, Reading] = {}
         self._digests: dict[paths.Path, str] = {}
         # File names by digest.
@@ -55,7 +64,7 @@ class Inputs:
         facts: list[Any] = []
         count: int | None = 0
         for name in [task.name for task in self._tasks(data, pairs)]:
-            manifest = _Survey(digest_of=self._digest)
+            manifest = _Survey(digest_of=self._digest, workdir=self._workdir)
             with settings.use(settings.Settings(data, manifest=manifest)):
                 (task,) = (each for each in registry.find_tasks(pairs=pairs) if each.name == name)
                 size = _open(task, split, pairs)
@@ -104,13 +113,15 @@ class _Survey(Manifest):
     """Notes the files that a task opens. Of large data it reads only the first one's start."""
 
     digest_of: Callable[[paths.Path], str] = str
+    workdir: paths.Path = dataclasses.field(kw_only=True)
     seen: list[tuple[str, str]] = dataclasses.field(default_factory=list)
     is_partial: bool = False
 
     def files(
         self, key: str, patterns: Sequence[str], fields_for: Callable[[int], Fields]
     ) -> Split:
-        files = paths.expand(patterns)
+        require_outside(self.workdir, _WRITTEN, patterns)
+        files = list(map(paths.Path, expand_finished(patterns)))
         revisions = [paths.revision(file) for file in files]
         is_large = sum(size for size, _ in revisions) > _MOST_BYTES_READ
         if not is_large and not any(map(paths.is_remote, files)):

@@ -45,7 +45,9 @@ def figures(system: str | None, size: Size, setup: Setup) -> dict[str, float]:
 
 def caveats(system: str | None, setup: Setup) -> list[str]:
     found, beam = main_table.caveats(setup, setup.language), setup.decoding["beam_size"]
-    if system not in _OBJECTIVES:
+    # On these tasks the main table repeats the ablation's row for Ind-Orig.
+    is_ablation = system in (*_OBJECTIVES, "PEGASUS-BASE") and setup.task in _ABLATION_TASKS
+    if not is_ablation:
         return found
     greedy = [f"It has a beam of {beam}; the paper's ablations are greedy."] * (beam > 1)
     return [caveat for caveat in found if "beam" not in caveat] + greedy

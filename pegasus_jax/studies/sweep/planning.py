@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 from pegasus_jax import paths
@@ -38,13 +39,28 @@ def plan(study: Study, workdir: paths.Path) -> list[Cell]:
     ]
     planner.inputs.check_test_is_apart()
     planner.configs.check_sources_are_read()
+    _check_arms_differ(cells)
     return cells
+
+
+def _check_arms_differ(cells: list[Cell]) -> None:
+    tests: dict[str, set[tuple[str, Size, Stage]]] = {}
+    for cell in cells:
+        for trial in (trial for row in cell.trials for trial in row):
+            tests.setdefault(cell.arm, set()).update((cell.task, cell.size, t) for t in trial.tests)
+    for first, second in itertools.combinations(tests, 2):
+        require(
+            tests[first] != tests[second],
+            f"The arms {first} and {second} would be one and the same run. Leave one out, or look "
+            "for what overrides their difference: a binding on the command line, or Data.vocab or "
+            "Training.init_from, with which no vocabulary is trained.",
+        )
 
 
 class _Planner:
     def __init__(self, study: Study, workdir: paths.Path) -> None:
         self._study, self._workdir = study, workdir
-        self.configs, self.inputs, self._stages = Configs(study), Inputs(), Stages(workdir)
+        self.configs, self.inputs, self._stages = Configs(study), Inputs(workdir), Stages(workdir)
         self._checkpoint = functools.cache(Checkpoint.find)
         self._corpus = functools.cache(lambda *scopes: self.configs.for_corpus(scopes))
 
@@ -123,7 +139,7 @@ class _Planner:
         return _Start(given, None, digest, source.about.decoder_trained)
 
     def _vocabulary(self, arm: str, run: RunConfig) -> _Start:
-        if path := settings.Settings(run.data).vocabulary_path:
+        if path := run.data.vocab:  # Never PEGASUS_VOCAB, which is no part of the study.
             given = {"Data.vocab": str(paths.as_path(path))}
             return _Start(given, outside=settings.load_vocabulary(path).digest)
         run = self._corpus("vocab", "pretrain", arm)

@@ -39,7 +39,7 @@ class Row:
 
 class _Scored(NamedTuple):
     setup: results.Setup
-    documents: str  # A digest. References may differ with the vocabulary, where they are cut.
+    documents: str  # A digest.
     f1: dict[str, list[float]]
     empty_share: float
 
@@ -48,12 +48,16 @@ class Tabulator:
     def __init__(self, study: Study) -> None:
         self._study = study
         self._scored = functools.cache(_score)
+        self._budgets = functools.cache(_budgets)
 
     def rows(self, outcomes: Sequence[Outcome]) -> list[Row]:
         rows = [self._row(outcome) for outcome in outcomes]
         done = [row for row in rows if row.tests]
         baselines = {(r.task, r.size): r for r in done if r.arm == self._study.baseline}
+        first: dict[tuple[object, ...], Row] = {}
         for row in done:
+            if (twin := first.setdefault((row.task, row.size, *row.tests), row)) is not row:
+                row.notes.append(f"This is the same run as {twin.label}.")
             if (baseline := baselines.get((row.task, row.size), row)) is not row:
                 self._compare(row, baseline)
         for task in self._study.config.tasks:
@@ -99,14 +103,43 @@ class Tabulator:
         return row
 
     def _compare(self, row: Row, baseline: Row) -> None:
-        if len({self._scored(each.tests[0]).documents for each in (row, baseline)}) > 1:
-            row.notes.append("Not compared: the baseline was scored on other examples.")
+        if row.tests == baseline.tests:
             return
+        if obstacle := _unlike(*(self._scored(each.tests[0]) for each in (row, baseline))):
+            row.notes.append(f"Not compared: the baseline was scored {obstacle}.")
+            return
+        ours, theirs = (self._budgets(each.tests[0]) for each in (row, baseline))
+        row.notes += [
+            f"{name} took {ours[name]}; the baseline's took {theirs[name]}."
+            for name in ours
+            if theirs.get(name, ours[name]) != ours[name]
+        ]
         for name in ROUGE_TYPES:
             row.differences[name] = estimate(self._matrix(row, name) - self._matrix(baseline, name))
 
     def _matrix(self, row: Row, name: str) -> np.ndarray:
         return 100 * np.array([self._scored(test).f1[name] for test in row.tests])
+
+
+def _unlike(ours: _Scored, theirs: _Scored) -> str | None:
+    """Why the two scores of an example are not of the same thing."""
+    if ours.documents != theirs.documents:
+        return "on other examples"
+    if ours.setup.language != theirs.setup.language:
+        return "with the ROUGE of another language"
+    if ours.setup.rows != theirs.setup.rows:
+        return "against other references. Cut ones depend on the vocabulary and the target length"
+    return None
+
+
+def _budgets(test: Stage) -> dict[str, str]:
+    names = {"pretrain": "Pre-training", "finetune": "Fine-tuning"}
+    budgets, stage = {}, test.parent
+    while stage and stage.kind in names:
+        count = "an unknown number of" if (steps := stage.steps()) is None else f"{steps:,}"
+        rows = stage.settings["Training.batch_size"]
+        budgets[names[stage.kind]], stage = f"{count} steps of {rows:,} rows", stage.parent
+    return budgets
 
 
 def _score(test: Stage) -> _Scored:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -37,6 +38,15 @@ class Stage:
             return self.folder / VOCABULARY_FILE
         has_best = self.kind == "finetune" and whole_steps(self.folder / "best")
         return self.folder / "best" if has_best else self.folder
+
+    def steps(self) -> int | None:
+        """Of a training stage. None if it chose them from its data, and was since deleted."""
+        if "Training.steps" in self.settings:
+            return self.settings["Training.steps"]
+        file = self.folder / "config.gin"
+        text = paths.read_bytes(file) if paths.exists(file) else b""
+        found = re.search(rb"(?m)^Training\.steps = (\d+)", text)
+        return int(found[1]) if found else None
 
     def write_settings(self) -> None:
         paths.make_folder(self.folder)

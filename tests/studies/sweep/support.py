@@ -38,6 +38,8 @@ class Bench:
         self.ran = []
         self.status_of = lambda stage: 0
         self.is_right = lambda stage, index: index % 2 == 0
+        self.reference_of = lambda stage: "a b"
+        self.language_of = lambda stage: "en"
 
     def plan(self, *bindings):
         self.study = Study([str(self.file)], bindings)
@@ -61,13 +63,14 @@ class Bench:
             (stage.folder / ("spiece.model" if stage.kind == "vocab" else "trained")).touch()
             return
         settings = config.load([stage.folder / "stage.gin"])
+        reference, language = self.reference_of(stage), self.language_of(stage)
         rows = [
-            results.Prediction(i, "a b" if self.is_right(stage, i) else "", "a b", f"text {i}")
+            results.Prediction(i, "a b" if self.is_right(stage, i) else "", reference, f"text {i}")
             for i in range(stage.flags["--limit"] or 12)
         ]
         setup = results.Setup(
             *(str(stage.parent.product), 1, settings.data.task or "topics", []),
-            *(stage.flags["--split"], stage.flags["--limit"], len(rows), 0, 0, "en"),
+            *(stage.flags["--split"], stage.flags["--limit"], len(rows), 0, 0, language),
             *(stage.flags["--references"], settings.data.target_length, results.digest_rows(rows)),
             *("model", "data", settings.data.input_length, "auto", vars(settings.decoding)),
         )

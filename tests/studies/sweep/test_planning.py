@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from pegasus_jax import config
+from pegasus_jax import config, paths
 from pegasus_jax.errors import UserError
-from pegasus_jax.studies.sweep import planning
+from pegasus_jax.studies.sweep import inputs, planning
 from pegasus_jax.studies.sweep.study import Study
 from tests.studies.sweep.support import stages_of
 from tests.texts import documents, write_rows
@@ -162,3 +162,49 @@ def test_wrong_data_is_refused(bench):
     ):
         with pytest.raises(UserError, match=message):
             bench.plan(f"Data.sources = { {'news': bench.corpus} | sources }")
+
+
+def test_a_vocabulary_from_outside_does_not_collapse_an_ablation(bench, vocab_file, monkeypatch):
+    arms = ("gaps/pretrain/Stage.recipes = ['objectives/lead.gin']", "lead/Arm.vocab_type = 'bpe'")
+    before = stages_of(bench.plan(*arms))
+    assert len(before["vocab"]) == 2
+    monkeypatch.setenv("PEGASUS_VOCAB", str(vocab_file))
+    assert stages_of(bench.plan(*arms)) == before
+    with pytest.raises(UserError, match="gaps and lead would be one and the same run"):
+        bench.plan(*arms, f"Data.vocab = '{vocab_file}'")
+
+
+def test_an_unbound_batch_is_fixed_by_the_study_and_not_by_the_machine(bench):
+    bench.file.write_text(bench.file.read_text().replace("Training.batch_size = 8", ""))
+
+    def batches(*bindings):
+        tuned = bench.plan(*bindings)[0].trials[0][0].tests[0].parent
+        return [stage.decisive["Training.batch_size"] for stage in (tuned.parent, tuned)]
+
+    assert batches("finetune/Step.microbatches = 2") == [8, 16]
+    pod = ("pretrain/Hardware.tpu = 'v5e-16'", "Study.launch_flags = ['--shared-filesystem']")
+    assert batches(*pod, "finetune/Training.batch_size = 4") == [128, 4]
+
+
+@pytest.mark.parametrize("most_bytes", [0, 1 << 30])
+def test_an_unfinished_corpus_is_refused_whatever_its_size(bench, monkeypatch, most_bytes):
+    monkeypatch.setattr(inputs, "_MOST_BYTES_READ", most_bytes)
+    (folder := bench.folder / "prepared").mkdir()
+    write_rows(folder / "train-00000-of-00002.jsonl", documents(9))
+    (folder / "_corpus.json").write_text('{"format": 1, "finished": false}')
+    with pytest.raises(UserError, match="is an unfinished corpus"):
+        bench.plan(f"Data.sources = { {'news': str(folder), 'topics': bench.splits} }")
+
+
+def test_a_work_directory_inside_the_data_is_refused(bench):
+    (folder := bench.folder / "texts").mkdir()
+    write_rows(folder / "a.jsonl", documents(9))
+    bench.workdir = paths.as_path(folder / "sweep")
+    with pytest.raises(UserError, match="is inside the input"):
+        bench.plan(f"Data.sources = { {'news': str(folder), 'topics': bench.splits} }")
+
+
+def test_the_gap_ratios_are_the_papers():
+    study = Study(["studies/gap_ratio.gin"])
+    ratios = [study.gin_inputs([arm])[1]["Objective.gap_ratio"] for arm in study.config.arms]
+    assert ratios == [0.15, 0.3, 0.45, 0.5, 0.6, 0.75]

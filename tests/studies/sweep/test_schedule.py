@@ -166,3 +166,57 @@ def test_a_folder_with_other_files_is_left_alone(bench):
     (bench.workdir / "results.md").write_text("mine")
     with pytest.raises(UserError, match="holds files, and no sweep"):
         run.check_workdir(bench.workdir)
+
+
+@pytest.mark.parametrize(
+    ("task", "beam", "caveat"),
+    [
+        ("xsum", 1, None),
+        ("xsum", 8, "It has a beam of 8; the paper's ablations are greedy."),
+        ("aeslc", 1, "It has a beam of 1; the paper's has 8."),
+        ("aeslc", 8, None),
+    ],
+)
+def test_base_was_decoded_greedily_on_the_ablation_tasks(bench, task, beam, caveat):
+    sources = {"news": bench.corpus, task: bench.splits}
+    study = (f"Study.tasks = ['{task}']", f"Data.sources = {sources}", "Arm.paper = 'PEGASUS-BASE'")
+    row = bench.run(*ONE_ARM, *study, f"Decoding.beam_size = {beam}")["gaps", "all"]
+    assert row.paper
+    assert [each for each in row.caveats if "a beam of" in each] == ([caveat] if caveat else [])
+
+
+@pytest.mark.parametrize(
+    ("what", "usual", "other", "note"),
+    [("reference_of", "a b", "a", "other references"), ("language_of", "en", "de", "language")],
+)
+def test_scores_of_different_things_are_not_paired(bench, what, usual, other, note):
+    setattr(bench, what, lambda stage: other if stage.title.startswith("lead") else usual)
+    rows = bench.run("Study.references = 'cut'")
+    assert rows["lead", "all"].scores
+    assert not rows["lead", "all"].differences
+    assert note in rows["lead", "all"].notes[-1]
+    assert rows["scratch", "all"].differences
+
+
+def test_another_budget_than_the_baselines_is_noted(bench):
+    def finish(stage, finish=bench.finish):
+        steps = 300 if stage.title == "lead" else 200
+        (stage.folder / "config.gin").write_text(f"Training.steps = {steps}\n")
+        finish(stage)
+
+    bench.finish, bench.is_right = finish, lambda stage, index: True
+    bench.file.write_text(bench.file.read_text().replace("pretrain/Training.steps = 6", ""))
+    rows = bench.run("scratch/Training.batch_size = 16")
+    assert [row.notes for row in rows.values()] == [
+        [],
+        ["Pre-training took 300 steps of 8 rows; the baseline's took 200 steps of 8 rows."],
+        ["Fine-tuning took 8 steps of 16 rows; the baseline's took 8 steps of 8 rows."],
+    ]
+
+
+def test_rows_that_are_one_run_say_so(bench):
+    arms = ("gaps/pretrain/Stage.recipes = ['objectives/lead.gin']", "lead/all/Step.dropout = 0.2")
+    rows = bench.run(*arms, "Study.sizes = [0, 'all']")
+    assert rows["lead", 0].notes[-1] == "This is the same run as Gaps."
+    assert not rows["lead", 0].differences
+    assert rows["lead", "all"].differences
