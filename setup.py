@@ -64,10 +64,10 @@ setup(
         "gpu": ["jax[cuda12]"],
         # The TPU compiler, for `plan`. It is built for this platform only.
         "plan": ["jax[tpu]; sys_platform == 'linux' and platform_machine == 'x86_64'"],
-        "beam": ["apache-beam>=2.70"],
+        "beam": ["apache-beam>=2.78"],
         "bench": ["ctranslate2>=4.6"],
         "dev": [
-            "apache-beam>=2.70",
+            "apache-beam>=2.78",
             "import-linter",
             "mypy",
             "pytest",
