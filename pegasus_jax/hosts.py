@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.extend.backend import register_backend_factory
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pegasus_jax import sharding
@@ -63,9 +64,9 @@ def connect() -> None:
 
 
 def _stay_off_absent_tpus() -> None:
-    """Installed without chips, as for `plan`, the TPU library would ask a metadata server."""
-    if not _has_tpu_chips():
-        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+    """Installed for `plan`, the TPU library would ask a metadata server, and print errors."""
+    if not jax.config.values["jax_platforms"] and not _has_tpu_chips():
+        register_backend_factory("tpu", lambda: None, fail_quietly=True)
 
 
 def _in_cluster() -> bool:
