@@ -16,7 +16,9 @@ def add_commands(commands: Commands) -> None:
     flags.add_data(parser)
     parser.add_argument("--size", type=flags.positive, required=True, metavar="N", help="pieces")
     parser.add_argument("--out", required=True, metavar="FILE", help="the model file to write")
-    parser.add_argument("--type", choices=("unigram", "bpe"), default="unigram")
+    flags.bind(parser, "--type", "Data.vocab_type", "unigram (the default) or bpe")
+    text = "fold case, so that the model reads and writes lower case"
+    flags.bind(parser, "--lowercase", "Data.vocab_lowercase", text, action="store_true")
     parser.add_argument(
         "--sample-characters",
         type=flags.positive,
@@ -65,7 +67,9 @@ def vocab(options: Options) -> None:
         del texts[::_EVERY_NTH_TEXT_CHECKS_COVERAGE]
     paths.make_folder(out.parent)
     log.info(f"Training {options.size:,} pieces on {sum(map(len, texts)):,} characters.")
-    vocabulary = train_vocabulary(texts, options.size, options.type)
+    vocabulary = train_vocabulary(
+        texts, options.size, run.data.vocab_type, lowercase=run.data.vocab_lowercase
+    )
     require(
         options.overwrite or not out.exists() or out.read_bytes() == vocabulary.model,
         f"{options.out} exists already and holds something else. Choose another --out, or pass "

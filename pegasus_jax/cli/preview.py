@@ -20,8 +20,8 @@ from pegasus_jax.data.objectives.examples import ExampleMaker
 from pegasus_jax.data.tasks import makes_gaps
 from pegasus_jax.text.ids import END_ID, SENTENCE_MASK_ID, TOKEN_MASK_ID
 from pegasus_jax.text.vocabulary import Vocabulary
-from pegasus_jax.text.vocabulary_training import train_vocabulary
 from pegasus_jax.training.config import ROWS_PER_DEVICE, RunConfig
+from pegasus_jax.training.vocabulary import vocabulary_from_sample
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +38,7 @@ def show_preview(config: RunConfig, limit: int, *, as_json: bool) -> None:
         vocabulary = vocabulary or registry.own_vocabulary(tasks)
         if not vocabulary:
             log.info("No --vocab is given, so token counts are those of a small stand-in.")
-            texts = sampling.sample_texts(rates, _STAND_IN_CHARACTERS, seed=0)
-            vocabulary = train_vocabulary(texts, config.data.vocab_pieces, exact_size=False)
+            vocabulary = vocabulary_from_sample(rates, _STAND_IN_CHARACTERS)
 
     with settings.use(dataclasses.replace(given, vocabulary=vocabulary)):
         registry.check_vocabularies(tasks, vocabulary)

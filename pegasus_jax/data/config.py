@@ -35,7 +35,10 @@ class DataConfig:
 
     language: str = "en"
     vocab: str | None = None
-    vocab_pieces: int = 8000  # Of the vocabulary that a run trains when it is given none.
+    # These three describe a vocabulary that is to be trained.
+    vocab_pieces: int = 8000
+    vocab_type: Literal["unigram", "bpe"] = "unigram"
+    vocab_lowercase: bool = False
     input_length: int = 512
     target_length: int = 256
     pack: bool = True

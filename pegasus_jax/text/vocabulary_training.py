@@ -23,6 +23,7 @@ def train_vocabulary(
     size: int,
     kind: Literal["unigram", "bpe"] = "unigram",
     *,
+    lowercase: bool = False,
     exact_size: bool = True,
 ) -> Vocabulary:
     """A vocabulary of `size` pieces, or of fewer if the text is short and `exact_size` is off."""
@@ -38,6 +39,7 @@ def train_vocabulary(
             model_type=kind,
             vocab_size=size,
             hard_vocab_limit=exact_size,
+            normalization_rule_name="nmt_nfkc_cf" if lowercase else "nmt_nfkc",
             pad_id=0,
             eos_id=1,
             unk_id=2,

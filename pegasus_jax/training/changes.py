@@ -15,7 +15,9 @@ _FREE_SETTINGS = (
     "Data.skip_bad_rows",
     "Data.tfds_dir",  # The manifest checks the contents.
     "Data.vocab",  # Checked by its hash.
+    "Data.vocab_lowercase",
     "Data.vocab_pieces",
+    "Data.vocab_type",
     "Step.dropout",
     "Step.label_smoothing",
     "Step.microbatches",

@@ -43,5 +43,12 @@ def given_vocabulary(tasks: Iterable[seqio.Task], parent: Checkpoint | None) -> 
 def new_vocabulary(rates: Mapping[seqio.Task, float]) -> Vocabulary:
     pieces = settings.current().data.vocab_pieces
     log.info(f"No --vocab is given, so training up to {pieces:,} pieces. Checkpoints hold them.")
-    texts = sample_texts(rates, vocabulary_sample_size(pieces), seed=0)
-    return train_vocabulary(texts, pieces, exact_size=False)
+    return vocabulary_from_sample(rates, vocabulary_sample_size(pieces))
+
+
+def vocabulary_from_sample(rates: Mapping[seqio.Task, float], characters: int) -> Vocabulary:
+    data = settings.current().data
+    texts = sample_texts(rates, characters, seed=0)
+    return train_vocabulary(
+        texts, data.vocab_pieces, data.vocab_type, lowercase=data.vocab_lowercase, exact_size=False
+    )

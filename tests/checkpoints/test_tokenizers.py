@@ -49,6 +49,12 @@ def test_exported_ids_are_ours(kind, tmp_path):
     assert ("BPE" in str(tokenizer_caveats(vocabulary))) == (kind == "bpe")
 
 
+def test_a_lowercase_vocabulary_folds_case_in_transformers_too(tmp_path):
+    vocabulary = train_vocabulary(documents(300), 60, lowercase=True)
+    ids = exported(vocabulary, tmp_path)(["THE Cat\nFINDS", *TEXTS]).input_ids
+    assert ids == [[*vocabulary.encode(text), 1] for text in ["the cat\nfinds", *TEXTS]]
+
+
 def test_the_comparison_tells_differences_apart(vocabulary, tmp_path):
     tokenizer = exported(vocabulary, tmp_path)
     found = compare_ids(vocabulary, tokenizer, ["The cat", "The </s>", "The\ufdd0cat"])

@@ -60,6 +60,14 @@ def test_training_is_repeatable_and_has_the_asked_size(kind):
     assert first.digest == second.digest
 
 
+@pytest.mark.parametrize("lowercase", [False, True])
+def test_case_is_folded_only_on_request(lowercase):
+    vocabulary = train_vocabulary([*documents(100), "<n/> <N/>" * 20], 60, lowercase=lowercase)
+    ids = vocabulary.encode("The cat\n<N>")
+    assert vocabulary.decode(ids) == ("the cat\n<n>" if lowercase else "The cat\n<N>")
+    assert ids.count(106) == 1
+
+
 def test_a_very_long_line_is_learned_from():
     vocabulary = train_vocabulary(["zebra quokka " * 5000], 30, exact_size=False)
     assert measure_coverage(vocabulary, ["quokka zebra"]).unknown_tokens == 0

@@ -18,7 +18,7 @@ _READING = (
 )
 _TRAINING = tuple(name for name in SECTIONS if name not in ("Objective", "Decoding"))
 _USED = {
-    "vocab": (*_READING, "Data.train_split"),
+    "vocab": (*_READING, "Data.train_split", "Data.vocab_type", "Data.vocab_lowercase"),
     "pretrain": (*_TRAINING, "Objective"),
     "finetune": (*_TRAINING, "Decoding"),
     "evaluate": (
@@ -29,7 +29,7 @@ _USED = {
 # Paths, for which the contents count instead, and what changes a result by rounding at most.
 _NOT_DECISIVE = (
     *("Data.files", "Data.validation_files", "Data.sources", "Data.modules", "Data.tfds_dir"),
-    *("Data.vocab", "Training.init_from", "Training.log_every", "Training.profile_steps"),
+    *("Training.init_from", "Training.log_every", "Training.profile_steps"),
     *("Checkpoints", "Hardware", "Mesh", "Compute.attention", "Compute.remat"),
     *("Compute.scan_layers", "Compute.loss_chunk_tokens"),
 )
@@ -76,6 +76,8 @@ class Stages:
         if kind == "evaluate" and tpu:  # That mesh is the training slice's.
             settings = {key: value for key, value in settings.items() if "Mesh." not in key}
         ignored = _NOT_DECISIVE + (_SEARCH if kind == "finetune" else ())
+        if kind != "vocab":  # The vocabulary counts through the parent, or by its digest.
+            ignored += ("Data.vocab",)
         decisive = {
             key: value
             for key, value in settings.items()

@@ -149,7 +149,7 @@ class _Planner:
             "There is no text to pre-train on, or to learn a vocabulary from. Bind "
             "pretrain/Data.files, or for an arm without pre-training Data.vocab.",
         )
-        flags = {"--size": data.vocab_pieces, "--type": self._study.arm(arm).vocab_type}
+        flags = {"--size": data.vocab_pieces}
         with naming("the vocabulary's data"):
             text = self.inputs.read(data, data.train_split, pairs=False).digest
         stage = self._stages.make("vocab", arm, run, None, [text, flags], flags)

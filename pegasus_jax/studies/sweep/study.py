@@ -66,7 +66,6 @@ class StudyConfig:
 class ArmConfig:
     label: str = ""  # In tables and plots. By default the arm's name.
     pretrain: bool = True
-    vocab_type: Literal["unigram", "bpe"] = "unigram"
     paper: str | None = None  # The paper's system that this arm repeats.
 
 

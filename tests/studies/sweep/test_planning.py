@@ -65,8 +65,9 @@ def test_arms_seeds_and_sizes_share_what_they_can(bench):
         ("finetune/Step.label_smoothing = 0.0", {"finetune", "evaluate"}),
         ("finetune/Optimizer.learning_rate = 0.01", {"finetune", "evaluate"}),  # Else derived.
         ("Objective.gap_ratio = 0.5", ALL - {"vocab"}),
-        ("Arm.vocab_type = 'bpe'", ALL),
+        ("Data.vocab_type = 'bpe'", ALL),
         ("Data.vocab_pieces = 61", ALL),
+        ("Data.vocab_lowercase = True", ALL),
     ],
 )
 def test_a_change_reaches_only_the_stages_that_it_affects(bench, binding, kinds):
@@ -165,7 +166,7 @@ def test_wrong_data_is_refused(bench):
 
 
 def test_a_vocabulary_from_outside_does_not_collapse_an_ablation(bench, vocab_file, monkeypatch):
-    arms = ("gaps/pretrain/Stage.recipes = ['objectives/lead.gin']", "lead/Arm.vocab_type = 'bpe'")
+    arms = ("gaps/pretrain/Stage.recipes = ['objectives/lead.gin']", "lead/Data.vocab_type = 'bpe'")
     before = stages_of(bench.plan(*arms))
     assert len(before["vocab"]) == 2
     monkeypatch.setenv("PEGASUS_VOCAB", str(vocab_file))
