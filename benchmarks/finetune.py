@@ -38,7 +38,7 @@ def ours(data: Data, rows: int) -> Round:
         vocab=str(data.vocabulary),
         input_length=INPUT_LENGTH,
         target_length=TARGET_LENGTH,
-        held_out_share=0,
+        validation_share=0,
         skip_bad_rows=True,
     )
     with settings.use(settings.Settings(config)):

@@ -12,7 +12,7 @@ from typing import Any
 
 PODS = ("v4-256", "v5e-256", "v5p-256", "v6e-256", "v5e-128x2")
 SMALL_SLICE = "v5e-16"
-PRETRAINING = {"base": "runs/base.gin", "large": "runs/large_c4.gin"}
+PRETRAINING = {"base": "runs/base_c4.gin", "large": "runs/large_c4.gin"}
 COLUMNS = (
     *("Job", "Preset", "Rows a chip", "HBM, GiB", "Step, s", "Utilization"),
     *("Collectives, s", "Days", "Rows/s a host"),

@@ -5,6 +5,7 @@ from typing import Any
 
 _HOMES = {
     "Preempted": "errors",
+    "RunError": "errors",
     "SeqioVocabulary": "data.seqio_vocabulary",
     "Summarizer": "summarizer",
     "UserError": "errors",

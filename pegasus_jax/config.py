@@ -32,6 +32,7 @@ _PATH_SETTINGS = (
     "Data.vocab",
     "Training.init_from",
 )
+_INCLUDE = re.compile(r"^include '(?:gin/)?(.*)'$", re.MULTILINE)
 _SETTINGS: list[str] = []
 
 
@@ -118,9 +119,13 @@ def _find(name: str) -> paths.Path | None:
 
 
 def _open(name: str) -> io.StringIO:
-    content = paths.read_bytes(typing.cast(paths.Path, _find(name)))
+    file = typing.cast(paths.Path, _find(name))
+    content = paths.read_bytes(file)
     is_utf16 = content[:2] in (b"\xff\xfe", b"\xfe\xff")
-    text = io.StringIO(content.decode("utf-16" if is_utf16 else "utf-8-sig"), newline=None)
+    source = content.decode("utf-16" if is_utf16 else "utf-8-sig")
+    if file.parent.parent == GIN_FOLDER:  # A user's file of the same name must not alter a recipe.
+        source = _INCLUDE.sub(lambda found: f"include {str(GIN_FOLDER / found[1])!r}", source)
+    text = io.StringIO(source, newline=None)
     text.name = name
     return text
 

@@ -90,7 +90,7 @@ class HardwareConfig:
     slices: int = 1
     # A run that finds other devices stops at once. None takes whatever JAX finds.
     platform: Literal["tpu", "gpu", "cpu"] | None = None
-    xla_flags: tuple[str, ...] = ()  # For the TPU compiler. LIBTPU_INIT_ARGS overrides them.
+    libtpu_flags: tuple[str, ...] = ()  # For the TPU compiler. LIBTPU_INIT_ARGS overrides them.
     peak_tflops: float | None = None  # Of one device, for the log. Known for TPUs.
 
     def __post_init__(self) -> None:
@@ -101,10 +101,10 @@ class HardwareConfig:
             self.slices == 1 or self.tpu is not None,
             f"--slices is {self.slices}, but no slice is named. Add --tpu, as in --tpu v5e-256.",
         )
-        for flag in self.xla_flags:
+        for flag in self.libtpu_flags:
             require(
                 re.fullmatch(r"--\w+(=\S+)?", flag) is not None,
-                f"Hardware.xla_flags has {flag!r}. Give a list of flags, each as '--name=value'.",
+                f"Hardware.libtpu_flags has {flag!r}. Give a list of '--name=value' flags.",
             )
         require(
             self.peak_tflops is None or self.peak_tflops > 0,

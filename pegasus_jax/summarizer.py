@@ -92,14 +92,10 @@ class Summarizer:
 
     def summarize(self, documents: Iterable[str]) -> list[str]:
         """A summary for each document, in order. That of an empty document is empty."""
-        return list(self.stream(documents))
-
-    def stream(self, documents: Iterable[str]) -> Iterator[str]:
-        """As `summarize`, but reads the documents and yields the summaries a few at a time."""
-        return (result.summary for result in self.results(documents))
+        return [result.summary for result in self.results(documents)]
 
     def results(self, documents: Iterable[str | Pause]) -> Iterator[Result]:
-        """As `stream`, with scores, the n best summaries, and what was cut."""
+        """Reads the documents a few at a time, and yields summaries, scores and what was cut."""
         require(
             isinstance(documents, Iterable) and not isinstance(documents, str | bytes | dict),
             "A Summarizer takes a list of documents. Put a single text in a list.",

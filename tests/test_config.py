@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import jax
 import pytest
 
@@ -51,9 +53,9 @@ def test_the_recipes_say_what_the_paper_says():
         0.01,
     )
     objective = mixed.objective
-    assert objective.gap_ratio_range == (0.15, 0.45)
+    assert objective.gap_ratio == (0.15, 0.45)
     assert (objective.score_noise, objective.unmasked_share) == (0.2, 0.2)
-    base = config.load(["runs/base.gin"], ["Model.vocab_size = 32103"])
+    base = config.load(["runs/base_c4.gin"], ["Model.vocab_size = 32103"])
     assert round(count_parameters(base.model) / 1e6) == 223
     assert (base.training.batch_size, base.objective.gap_ratio) == (256, 0.3)
     cnn = config.load(["gin/tasks/cnn_dailymail.gin"])
@@ -68,7 +70,26 @@ def test_the_recipes_say_what_the_paper_says():
 @pytest.mark.parametrize("name", ["random", "lead", "ind_orig", "ind_uniq", "seq_orig", "seq_uniq"])
 def test_an_objective_replaces_that_of_a_recipe(name):
     objective = config.load(["runs/large_mixed.gin", config.preset("objective", name)]).objective
-    assert (objective.strategy, objective.score_noise, objective.gap_ratio_range) == (name, 0, None)
+    assert (objective.strategy, objective.score_noise) == (name, 0)
+
+
+def test_a_bound_ratio_replaces_a_recipes_range():
+    run = config.load(["runs/large_mixed.gin"], ["Objective.gap_ratio = 0.25"])
+    assert run.objective.gap_ratio == 0.25
+
+
+def test_a_local_file_does_not_replace_what_a_recipe_includes(tmp_path, monkeypatch):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models" / "base.gin").write_text("Model.hidden_size = 24")
+    monkeypatch.chdir(tmp_path)
+    assert config.load(["runs/base_c4.gin"]).model.hidden_size == 768
+    assert config.load(["models/base.gin"]).model.hidden_size == 24
+
+
+def test_every_released_setting_keeps_its_name_and_default():
+    """Stored runs and a study's stage IDs leave defaults unsaid."""
+    released = config.load([Path(__file__).parent / "released_defaults.gin"])
+    assert released.values() == config.load().values()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -101,13 +101,13 @@ def test_a_document_that_just_fits_is_not_truncated(summarizer, vocabulary):
 
 
 def test_truncation_is_reported_to_a_caller_that_stops_early(summarizer, caplog):
-    next(summarizer.stream(["7" * 99]))
+    next(summarizer.results(["7" * 99]))
     assert "1 of 1 documents were cut" in caplog.text
 
 
 def test_the_first_summary_needs_only_one_batch_of_an_endless_stream(summarizer, results):
     numbers = itertools.count()
-    assert next(summarizer.stream(TEXTS[0] for _ in numbers)) == results[0].summary
+    assert next(summarizer.results(TEXTS[0] for _ in numbers)).summary == results[0].summary
     assert next(numbers) <= 8
 
 

@@ -93,5 +93,5 @@ def _stay_on_cpu() -> None:
 
 def _describe_stage(stage: dict[str, Any]) -> str:
     if stage["stage"] == "import":
-        return f"import of {stage['init_from']} ({stage['format']})"
+        return f"import of {stage['init_from']} ({stage['source_format']})"
     return f"{stage['stage']} on {' + '.join(stage['tasks'])} for {stage['steps']:,} steps"

@@ -14,7 +14,7 @@ _EVERY_NTH_TEXT_CHECKS_COVERAGE = 20
 def add_commands(commands: Commands) -> None:
     parser = flags.add_command(commands, vocab)
     flags.add_data(parser)
-    parser.add_argument("--size", type=flags.positive, required=True, metavar="N", help="pieces")
+    flags.bind(parser, "--size", "Data.vocab_pieces", "pieces (default: 8,000)", type=int)
     parser.add_argument("--out", required=True, metavar="FILE", help="the model file to write")
     flags.bind(parser, "--type", "Data.vocab_type", "unigram (the default) or bpe")
     text = "fold case, so that the model reads and writes lower case"
@@ -56,7 +56,8 @@ def vocab(options: Options) -> None:
     from pegasus_jax.data import registry, sampling, settings
     from pegasus_jax.text.vocabulary_training import measure_coverage, train_vocabulary
 
-    characters = options.sample_characters or sampling.vocabulary_sample_size(options.size)
+    size = run.data.vocab_pieces
+    characters = options.sample_characters or sampling.vocabulary_sample_size(size)
     with settings.use(settings.Settings(run.data)):
         rates = registry.mixing_rates(registry.find_tasks(pairs=bool(run.data.target_field)))
         texts = sampling.sample_texts(rates, characters, options.seed)
@@ -66,9 +67,9 @@ def vocab(options: Options) -> None:
         unseen = texts[::_EVERY_NTH_TEXT_CHECKS_COVERAGE]
         del texts[::_EVERY_NTH_TEXT_CHECKS_COVERAGE]
     paths.make_folder(out.parent)
-    log.info(f"Training {options.size:,} pieces on {sum(map(len, texts)):,} characters.")
+    log.info(f"Training {size:,} pieces on {sum(map(len, texts)):,} characters.")
     vocabulary = train_vocabulary(
-        texts, options.size, run.data.vocab_type, lowercase=run.data.vocab_lowercase
+        texts, size, run.data.vocab_type, lowercase=run.data.vocab_lowercase
     )
     require(
         options.overwrite or not out.exists() or out.read_bytes() == vocabulary.model,

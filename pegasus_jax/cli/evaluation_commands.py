@@ -37,13 +37,15 @@ def evaluate(options: Options) -> None:
     checkpoint, run = decoding_flags.open_checkpoint(options)
 
     from pegasus_jax.evaluation import evaluator
+    from pegasus_jax.model.runtime import Runtime
+    from pegasus_jax.sharding import make_mesh
 
     scores = evaluator.evaluate(
         checkpoint,
         lambda: decoding_flags.summarizer(checkpoint, run, options),
         run.data,
         objective=run.objective,
-        dtype=run.compute.dtype,
+        dtype=Runtime.resolve(run.compute, make_mesh(run.mesh)).dtype.name,
         split=options.split,
         limit=options.limit,
         references=options.references,
@@ -83,7 +85,8 @@ def _show(scores: Mapping[str, Any], *, as_json: bool) -> None:
         interval = f"{ends[0]:.2f} to {ends[1]:.2f}" if ends else ""
         table.append([name, _cell(rest.pop(name)), interval, _cell(lead[name]) if lead else ""])
     style = [[name, _cell(rest.pop(name)), _cell(value)] for name, value in references.items()]
-    table += [[console.printable(name), _cell(value)] for name, value in rest.items()]
+    own = {f"task: {name}": value for name, value in rest.pop("task_metrics", {}).items()}
+    table += [[console.printable(name), _cell(value)] for name, value in (rest | own).items()]
     table += [[""], ["", "predictions", "references"], *style]
     width = max(len(row[0]) for row in table)
     for name, *cells in table:

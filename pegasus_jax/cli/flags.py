@@ -115,8 +115,6 @@ def gin_inputs(options: Options) -> tuple[list[str], list[str]]:
     given = {name: value for name, value in vars(options).items() if value is not None}
     presets = [config.preset(kind, given[kind]) for kind in ("model", "objective") if kind in given]
     values = {name: value for name, value in given.items() if "." in name}
-    if "Objective.gap_ratio" in values:
-        values["Objective.gap_ratio_range"] = None
     if "mesh" in given:
         values |= {"Mesh.data": None, "Mesh.fsdp": None, "Mesh.tensor": 1} | _mesh(given["mesh"])
     files = given.get("gin_file", [])

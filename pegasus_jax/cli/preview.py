@@ -75,13 +75,19 @@ def _examples(
 
     if not makes_gaps(task):
         for outcome in itertools.islice(one_pass(task, data.train_split, shuffle=False), searched):
-            yield from ({"sentences": [], "selected": []} | shown(e) for e in outcome.examples)
+            no_gaps: dict[str, Any] = {
+                "sentences": [],
+                "scores": None,
+                "selected": [],
+                "masked": [],
+            }
+            yield from (no_gaps | shown(example) for example in outcome.examples)
         return
     make = ExampleMaker(
         config.objective, vocabulary, data.language, data.input_length, data.target_length
     )
     # A share that training holds out is shown too, so that these are the file's first documents.
-    records = dataclasses.replace(task.source.open(data.train_split), held_out_share=0)
+    records = dataclasses.replace(task.source.open(data.train_split), validation_share=0)
     rows = itertools.islice(good_rows(records.in_order(), data.skip_bad_rows), searched)
     for index, row in enumerate(rows):
         for example in make(row.values, [stable_hash(config.step.seed, index)]):

@@ -31,7 +31,7 @@ class DataConfig:
     skip_bad_rows: bool = False
 
     train_split: str = "train"
-    held_out_share: float | None = None  # Without validation data. None: by the data's size.
+    validation_share: float | None = None  # Without validation data. None: by the data's size.
 
     language: str = "en"
     vocab: str | None = None
@@ -56,8 +56,8 @@ class DataConfig:
             f"Data.mixture is {self.mixture}. Give weights of 0 or more, and one above 0.",
         )
         require(
-            self.held_out_share is None or 0 <= self.held_out_share <= 0.5,
-            f"Data.held_out_share is {self.held_out_share}. Give a share from 0 to 0.5.",
+            self.validation_share is None or 0 <= self.validation_share <= 0.5,
+            f"Data.validation_share is {self.validation_share}. Give a share from 0 to 0.5.",
         )
 
     @property

@@ -15,13 +15,13 @@ from pegasus_jax.text.vocabulary import Vocabulary
 class SeqioVocabulary(seqio.Vocabulary):
     """Gives the same ids in Python and in a TensorFlow graph.
 
-    Without a path it stands for the vocabulary of the run: the checkpoint's, else that of
+    Without a file it stands for the vocabulary of the run: the checkpoint's, else that of
     `--vocab`, else that of the PEGASUS_VOCAB variable. Nothing is read until it is used.
     """
 
-    def __init__(self, path: str | None = None) -> None:
+    def __init__(self, vocab: str | None = None) -> None:
         super().__init__()
-        self.path = path and str(path)
+        self.path = vocab and str(vocab)
 
     def resolve(self) -> Vocabulary:
         if self.path:

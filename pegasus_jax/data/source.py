@@ -75,7 +75,7 @@ class RecordSource(seqio.DataSource):
     def num_input_examples(self, split: str) -> int:
         """Exact, except that a share held out by hash is counted at its expected size."""
         records = self.open(split)
-        held_out = round(len(records) * records.held_out_share)
+        held_out = round(len(records) * records.validation_share)
         return held_out if records.is_held_out else len(records) - held_out
 
     def get_dataset(
@@ -119,7 +119,7 @@ class RecordSource(seqio.DataSource):
         records = self._open_place(origin, stored, places[stored])
         if holds_out and stored == "train":
             records = dataclasses.replace(
-                records, held_out_share=_held_out_share(len(records)), is_held_out=is_held_out
+                records, validation_share=_validation_share(len(records)), is_held_out=is_held_out
             )
         return records.first(int(first)) if first else records
 
@@ -174,7 +174,7 @@ class RecordSource(seqio.DataSource):
             builder = open_tfds(str(origin.tfds_name), data.tfds_dir, self._task)
             records = tfds_split(builder, place, fields_for(0))
             sizes = stable_hash(*(block.size for block in records.blocks))
-            current.manifest.pin(key, [records.description, len(records), sizes])
+            current.manifest.pin(key, [origin.tfds_name, place, len(records), sizes])
             return records
         return current.manifest.files(key, place, fields_for)
 
@@ -185,8 +185,9 @@ def _as_list(patterns: paths.PathLike | Iterable[paths.PathLike]) -> list[str]:
     )
 
 
-def _held_out_share(records: int) -> float:
-    share = settings.current().data.held_out_share
+def _validation_share(records: int) -> float:
+    """Stored runs depend on this rule: another would move records between their splits."""
+    share = settings.current().data.validation_share
     if share is not None:
         return share
     if records < _FEWEST_TO_HOLD_OUT_FROM:

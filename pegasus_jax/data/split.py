@@ -23,7 +23,7 @@ class Block(NamedTuple):
 class Split:
     blocks: tuple[Block, ...]
     description: str
-    held_out_share: float = 0.0
+    validation_share: float = 0.0
     is_held_out: bool = False  # Whether this is the held-out part of the records, or the rest.
 
     @classmethod
@@ -53,19 +53,19 @@ class Split:
 
     def first(self, count: int) -> "Split":
         """The first records, not counting those on the other side of a hold-out."""
-        if self.held_out_share:
+        if self.validation_share:
             every = enumerate(
-                dataclasses.replace(self, held_out_share=0, is_held_out=False).in_order()
+                dataclasses.replace(self, validation_share=0, is_held_out=False).in_order()
             )
             ends = (index + 1 for index, record in every if self.includes(record))
             count = max(itertools.islice(ends, count), default=0)
         return self.between(0, count)
 
     def includes(self, record: Record) -> bool:
-        if not self.held_out_share or isinstance(record, BadRow):
+        if not self.validation_share or isinstance(record, BadRow):
             return not self.is_held_out
         # By the document's text, so that its copies all fall on one side.
-        held_out = stable_uniform("held out", record.values[0].strip()) < self.held_out_share
+        held_out = stable_uniform("held out", record.values[0].strip()) < self.validation_share
         return held_out == self.is_held_out
 
     def in_order(self) -> Iterator[Record]:

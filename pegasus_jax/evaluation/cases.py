@@ -83,7 +83,7 @@ def data_to_score(
         data = dataclasses.replace(
             data,
             validation_files=data.validation_files or tuple(trained["Data.validation_files"]),
-            held_out_share=trained["Data.held_out_share"],
+            validation_share=trained["Data.validation_share"],
         )
     if not data.files or data.files[0].startswith(TFDS_PREFIX):
         return data, split
@@ -107,7 +107,7 @@ def data_to_score(
     # All of the files are the split, with nothing held out.
     sources: dict[str, Any] = {data.task or FILES_TASK: {name: data.files}}
     whole = dataclasses.replace(
-        data, files=(), validation_files=(), held_out_share=0.0, sources=sources
+        data, files=(), validation_files=(), validation_share=0.0, sources=sources
     )
     return whole, split
 

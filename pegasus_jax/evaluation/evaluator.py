@@ -152,8 +152,7 @@ def _finish(
         saved.rewrite(rows)  # Before any metric can fail.
     scored = score_rows(rows, setup.language, setup)
     own = task_scores(task, cases, [row.prediction for row in rows])
-    # A task's own rouge1 may be computed otherwise, so it does not replace ours.
-    own = {f"task_{name}" if name in scored.scores else name: own[name] for name in own}
+    scores = scored.scores | {"task_metrics": own} if own else scored.scores
     if saved:
-        saved.finish(scored.scores | own, report.render(scored, setup.source, own))
-    return scored.scores | own
+        saved.finish(scores, report.render(scored, setup.source, own))
+    return scores

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pegasus_jax import paths
+from pegasus_jax.decoding.config import DecodingConfig
 from pegasus_jax.errors import UserError, require
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,9 @@ class Setup:
         if earlier.data != self.data:
             found.append(f"other data ({earlier.examples:,} examples of {earlier.source})")
         before, now = (
-            {"input_length": each.input_length, "dtype": each.dtype, **each.decoding}
+            # A setting that the earlier release lacked was at its default.
+            vars(DecodingConfig())
+            | {"input_length": each.input_length, "dtype": each.dtype, **each.decoding}
             for each in (earlier, self)
         )
         return found + [

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 from pegasus_jax.errors import require, suggest
 from pegasus_jax.text.ids import NEWLINE_ID
 
-PositionFrequencies = Literal["transformers", "released"]
+PositionFrequencies = Literal["transformers", "tensorflow"]
 StartToken = Literal["embedding", "zero"]
 Attention = Literal["auto", "reference", "plain", "splash", "cudnn"]
 Remat = Literal["auto", "none", "save_matmuls", "save_attention", "full"]

@@ -22,7 +22,7 @@ def absent_devices(hardware: HardwareConfig) -> Sequence[jax.Device]:
     require(hardware.tpu is not None, "Name the slice to plan for, as in --tpu v5e-256.")
     chosen = Slice.parse(str(hardware.tpu))
     jax.config.update("jax_platforms", "cpu")  # On a TPU VM, the chips stay with their job.
-    set_tpu_flags(hardware.xla_flags)
+    set_tpu_flags(hardware.libtpu_flags)
     # Told all this, the library neither asks a metadata server nor takes the chips' lock.
     os.environ.update(
         TPU_SKIP_MDS_QUERY="1",

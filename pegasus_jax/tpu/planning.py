@@ -128,7 +128,7 @@ def _out_of_memory(error: Exception, facts: Facts) -> Facts:
     if "RESOURCE_EXHAUSTED" not in message or "hbm" not in message.lower():
         raise UserError(
             f"The TPU compiler refused the step: {message.splitlines()[0][:500]}\n"
-            "Check Hardware.xla_flags, LIBTPU_INIT_ARGS and Compute.attention."
+            "Check Hardware.libtpu_flags, LIBTPU_INIT_ARGS and Compute.attention."
         ) from error
     used = re.search(r"(?:Used|temporaries \() ?([\d.]+)([MGT])", message)
     single = re.search(r"size=(\d+)", message)

@@ -1,11 +1,13 @@
-"""Which settings may differ when a run resumes."""
+"""Which settings a run keeps when it resumes, and which may differ."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from pegasus_jax import paths
+from pegasus_jax.checkpoints.checkpoint import Checkpoint
 from pegasus_jax.data.config import TFDS_PREFIX
 from pegasus_jax.errors import require
+from pegasus_jax.training.config import default_values
 
 # Anything else would change what the weights or the saved data position mean.
 _FREE_SECTIONS = ("Optimizer", "Checkpoints", "Hardware", "Mesh", "Compute", "Decoding")
@@ -14,10 +16,6 @@ _FREE_SETTINGS = (
     "Data.modules",
     "Data.skip_bad_rows",
     "Data.tfds_dir",  # The manifest checks the contents.
-    "Data.vocab",  # Checked by its hash.
-    "Data.vocab_lowercase",
-    "Data.vocab_pieces",
-    "Data.vocab_type",
     "Step.dropout",
     "Step.label_smoothing",
     "Step.microbatches",
@@ -34,6 +32,27 @@ _FREE_SETTINGS = (
 _MOVABLE = ("Data.files", "Data.validation_files", "Data.sources")
 
 
+# These say where a run finds its data and devices, so they come from each command anew.
+_NOT_KEPT = (
+    *("Data.task", "Data.modules", "Data.mixture", "Data.tfds_dir", "Data.vocab", *_MOVABLE),
+    *("Hardware", "Mesh", "Compute", "Step.microbatches", "Training.profile_steps"),
+)
+
+
+def settings_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """A setting that its release lacked was at its default."""
+    return default_values() | checkpoint.about.run["config"]
+
+
+def settings_to_keep(earlier: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of a resumed run for what its command leaves out."""
+    return {key: _tuples(value) for key, value in earlier.items() if not key.startswith(_NOT_KEPT)}
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
 def allowed_changes(
     old: Mapping[str, Any], new: Mapping[str, Any], workdir: paths.Path
 ) -> list[str]:
@@ -41,7 +60,8 @@ def allowed_changes(
     changes = {
         key: f"{key}: {old[key]!r} -> {value!r}"
         for key, value in new.items()
-        if key in old and old[key] != value
+        # The vocabulary is the checkpoint's. One that is given is checked by its hash.
+        if old[key] != value and not key.startswith("Data.vocab")
     }
     refused = [
         change

@@ -135,5 +135,9 @@ SECTIONS: dict[str, Any] = {
 }
 
 
+def default_values() -> dict[str, Any]:
+    return RunConfig(**{name.lower(): section() for name, section in SECTIONS.items()}).values()
+
+
 def section_values(name: str, section: Any) -> dict[str, Any]:
     return {f"{name}.{key}": value for key, value in dataclasses.asdict(section).items()}

@@ -13,7 +13,7 @@ from pegasus_jax.training.config import RunConfig, Stage
 
 log = logging.getLogger(__name__)
 
-# A resumed run keeps the values that it first chose for these.
+# These follow from the data or the devices, unless they are bound.
 SCALED = (
     "Training.steps",
     "Training.batch_size",

@@ -15,7 +15,7 @@ from pegasus_jax.training.config import RunConfig
 
 
 def start_devices(config: RunConfig) -> Mesh:
-    set_tpu_flags(config.hardware.xla_flags)
+    set_tpu_flags(config.hardware.libtpu_flags)
     if config.training.deterministic:
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true"

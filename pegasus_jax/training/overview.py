@@ -28,8 +28,8 @@ def log_data(config: RunConfig, rates: Mapping[seqio.Task, float]) -> None:
             )
             continue
         records = task.source.open(config.data.train_split)
-        if records.held_out_share:
-            share += f"; {records.held_out_share:.1%} held out for validation"
+        if records.validation_share:
+            share += f"; {records.validation_share:.1%} held out for validation"
         log.info(
             "Task %s: %s records from %s%s.",
             task.name,
@@ -45,7 +45,7 @@ def log_plan(
     model, data, training, optimizer = config.model, config.data, config.training, config.optimizer
     if is_pretraining:
         objective = dataclasses.asdict(config.objective)
-        if config.objective.gap_ratio_range or not config.objective.strategy:
+        if not config.objective.strategy:
             del objective["gap_ratio"]
         chosen = (f"{name}={value}" for name, value in objective.items() if value)
         log.info("Objective: %s; language %s.", ", ".join(chosen), data.language)

@@ -16,7 +16,7 @@ from pegasus_jax.data.packing import Layout
 from pegasus_jax.data.tasks import PegasusTask
 from pegasus_jax.errors import Preempted, require
 from pegasus_jax.training import defaults, overview, stop
-from pegasus_jax.training.changes import allowed_changes
+from pegasus_jax.training.changes import allowed_changes, settings_of, settings_to_keep
 from pegasus_jax.training.config import RunConfig, Stage, section_values
 from pegasus_jax.training.vocabulary import given_vocabulary, new_vocabulary
 from pegasus_jax.training.workdir import WorkDirectory
@@ -98,7 +98,10 @@ def prepare(
         stop_if_asked()
         vocabulary = vocabulary or new_vocabulary(rates)
 
-    config = config.with_defaults({"Model.vocab_size": vocabulary.size})
+    # config.gin must name the vocabulary's file, also if the environment gave it.
+    file = None if source else in_force.vocabulary_path
+    file = settings_of(resumed)["Data.vocab"] if resumed else file and str(paths.as_path(file))
+    config = config.with_defaults({"Model.vocab_size": vocabulary.size, "Data.vocab": file})
     require(
         config.model.vocab_size == vocabulary.size,
         f"Model.vocab_size is {config.model.vocab_size}, but the vocabulary has "
@@ -122,7 +125,7 @@ def changes_since(
     workdir: WorkDirectory,
 ) -> list[str]:
     then = earlier.about.origin[-1]
-    old = earlier.about.run["config"] | {"Command": then["stage"], "Tasks": then["tasks"]}
+    old = settings_of(earlier) | {"Command": then["stage"], "Tasks": then["tasks"]}
     new = config.values() | {"Command": stage, "Tasks": [task.name for task in tasks]}
     return allowed_changes(old, new, workdir.path)
 
@@ -138,9 +141,8 @@ def _inherit(config: RunConfig, parent: Checkpoint | None, resumed: Checkpoint |
         model = section_values("Model", parent.about.model)
         config = config.with_defaults(model | {"Data.language": parent.about.language})
     if resumed:
-        earlier = resumed.about.run["config"]
-        kept = (*defaults.SCALED, "Training.init_from")
-        config = config.with_defaults({key: earlier[key] for key in kept})
+        earlier = settings_of(resumed)
+        config = config.with_defaults(settings_to_keep(earlier))
         # Whether a/b is a path or a hub name depends on a folder that may have come or gone.
         then, now = earlier["Training.init_from"], config.training.init_from
         if then and now and paths.as_path(then) == paths.as_path(now):

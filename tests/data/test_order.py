@@ -74,7 +74,7 @@ def test_changing_readers_skips_and_repeats_nothing():
         assert max(shares) - min(shares) <= 1
 
 
-def test_a_held_out_share_keeps_copies_together():
+def test_a_validation_share_keeps_copies_together():
     rows = [
         Row((f"document {index % 2000}" + " " * (index // 2000),), index) for index in range(4000)
     ]

@@ -33,7 +33,7 @@ def read(vocabulary):
     def read(
         count, *, reader=(0, 1), saved=None, seed=0, pairs=False, objective=STOCHASTIC, **data
     ):
-        data = DataConfig(**{"input_length": 64, "target_length": 32, "held_out_share": 0} | data)
+        data = DataConfig(**{"input_length": 64, "target_length": 32, "validation_share": 0} | data)
         with settings.use(settings.Settings(data, objective, vocabulary)):
             tasks = registry.find_tasks(pairs=pairs)
             layout = registry.batch_layout(tasks, 4)
@@ -183,7 +183,7 @@ def test_every_record_is_accounted_for(read, tmp_path):
 
 
 def test_held_out_records_are_never_trained_on(read, numbers, tmp_path, vocabulary):
-    data = {"files": numbered(tmp_path / "a.jsonl", 300), "held_out_share": 0.2}
+    data = {"files": numbered(tmp_path / "a.jsonl", 300), "validation_share": 0.2}
     trained = set(numbers(read(120, pairs=True, **data)[0]))
     with settings.use(settings.Settings(DataConfig(**data), vocabulary=vocabulary)):
         (task,) = registry.find_tasks(pairs=True)
@@ -203,7 +203,7 @@ def test_a_low_resource_split_is_the_same_records_on_every_reader(read, numbers,
 
 
 def test_a_low_resource_split_does_not_count_held_out_records(read, numbers, tmp_path):
-    data = {"files": numbered(tmp_path / "a.jsonl", 500), "held_out_share": 0.3, "pairs": True}
+    data = {"files": numbered(tmp_path / "a.jsonl", 500), "validation_share": 0.3, "pairs": True}
     assert len(set(numbers(read(30, train_split="train[:20]", **data)[0]))) == 20
 
 

@@ -144,7 +144,7 @@ def trained_with(**data):
 @pytest.mark.parametrize("task", [None, "xsum"])
 def test_validation_is_what_the_run_held_out_with_or_without_a_slice(run, tmp_path, task):
     rows = pairs(40)
-    own = trained_with(files=(str(tmp_path / "test.jsonl"),), held_out_share=0.3, task=task)
+    own = trained_with(files=(str(tmp_path / "test.jsonl"),), validation_share=0.3, task=task)
     documents = [row["document"] for row in rows]
     held_out = [text for text in documents if stable_uniform("held out", text) < 0.3]
     assert held_out[:3] != documents[:3]
@@ -315,8 +315,8 @@ pegasus_jax.register_summarization_task("own_metrics", "absent.jsonl", metric_fn
 """)
     own = {"task": "own_metrics", "modules": (str(tmp_path / "mine.py"),)}
     scores = run(data=own)
-    expected = {"task_rouge1": 2, "share": 1 / 8, "scalar": None, "text": ROWS[0]["summary"]}
-    assert dict(list(scores.items())[-4:]) == expected
+    expected = {"rouge1": 2, "share": 1 / 8, "scalar": None, "text": ROWS[0]["summary"]}
+    assert scores["task_metrics"] == expected
     assert "odd is left out" in caplog.text
     with pytest.raises(UserError, match="ZeroDivisionError"):
         run(data=own, limit=2, out="failed")

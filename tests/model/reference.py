@@ -38,7 +38,7 @@ def layer_of(tree, index):
 
 def stack(embedded, encoded, weights, depth, config):
     half = config.hidden_size // 2
-    span = {"transformers": half, "released": half - 1}[config.position_frequencies]
+    span = {"transformers": half, "tensorflow": half - 1}[config.position_frequencies]
     angles = [[t * 10000 ** (-i / span) for i in range(half)] for t in range(len(embedded))]
     x = embedded * np.sqrt(config.hidden_size) + np.hstack([np.sin(angles), np.cos(angles)])
     for index in range(depth):

@@ -15,7 +15,7 @@ BIASED = dataclasses.replace(MODEL, attention_bias=True, encoder_layers=3)
 RELEASED = dataclasses.replace(
     MODEL,
     logit_bias=False,
-    position_frequencies="released",
+    position_frequencies="tensorflow",
     start_token="zero",
     layer_norm_epsilon=1e-12,
 )

@@ -51,12 +51,12 @@ def test_a_saved_configuration_keeps_its_tuning_but_not_another_chips_flags(tmp_
     (tmp_path / "config.gin").write_text(old.to_gin())
     new = config.load(config.with_hardware_presets([str(tmp_path / "config.gin")], "v4-512", 1))
     assert new.compute.remat == "none"
-    assert new.hardware.xla_flags == config.load(["hardware/v4.gin"]).hardware.xla_flags
-    assert new.hardware.xla_flags != old.hardware.xla_flags
+    assert new.hardware.libtpu_flags == config.load(["hardware/v4.gin"]).hardware.libtpu_flags
+    assert new.hardware.libtpu_flags != old.hardware.libtpu_flags
 
-    (tmp_path / "mine.gin").write_text("Hardware.xla_flags = ['--mine']")
+    (tmp_path / "mine.gin").write_text("Hardware.libtpu_flags = ['--mine']")
     tuned = config.load(config.with_hardware_presets([str(tmp_path / "mine.gin")], "v4-256", 1))
-    assert (tuned.hardware.xla_flags, tuned.mesh.fsdp) == (("--mine",), 16)
+    assert (tuned.hardware.libtpu_flags, tuned.mesh.fsdp) == (("--mine",), 16)
 
 
 def test_a_run_logs_utilization_and_records_its_profile_window(command, micro, tmp_path):

@@ -208,7 +208,7 @@ def test_a_late_bad_row_saves_and_can_be_skipped(micro, tmp_path, command, monke
         *("finetune", *micro.rows, *micro.model, "--data", data, "--workdir", workdir),
         # Exactly one epoch, so that the row is met once.
         *("--eval-every", 0, "--steps", 375),
-        *("--gin.Data.pack=False", "--gin.Data.held_out_share=0"),
+        *("--gin.Data.pack=False", "--gin.Data.validation_share=0"),
     ]
     assert "a.jsonl, line 3001" in command(*arguments, status=2).err
     assert saved_steps(workdir) == [metrics(workdir)[-1]["step"]]
@@ -230,6 +230,23 @@ def test_saves_by_time_keep_the_latest_and_every_kth(micro, copy, command):
         *(f"--gin.Checkpoints.{p}" for p in policy),
     )
     assert saved_steps(copy) == [20, 30, 32, 33]
+    # A command that leaves the policy out must not delete what was to be kept for good.
+    command(*micro.pretrain, "--workdir", copy, "--steps", 34)
+    assert saved_steps(copy) == [20, 30, 33, 34]
+
+
+def test_the_record_names_a_vocabulary_from_the_environment(
+    micro, vocab_file, tmp_path, command, monkeypatch
+):
+    monkeypatch.setenv("PEGASUS_VOCAB", str(vocab_file))
+    command("pretrain", "--workdir", tmp_path, "--data", micro.corpus, *micro.rows, "--steps", 0)
+    assert config.load([tmp_path / "config.gin"]).data.vocab == str(vocab_file)
+
+
+def test_pairs_under_the_name_of_a_pretraining_task_are_refused(micro, tmp_path, command):
+    sources = f"--gin.Data.sources={ {'news': micro.pairs} }"
+    refused = command("finetune", "--workdir", tmp_path, sources, status=2)
+    assert "news is registered for pre-training" in refused.err
 
 
 def test_a_warm_start_takes_only_the_weights_and_then_resumes_itself(

@@ -70,7 +70,7 @@ def open_tensorflow(folder: Folder, stem: str) -> Source:
     layout = _layout(model)
     check_tensors(layout, tensors)
     check_vocabulary(vocabulary, model)
-    origin: dict[str, Any] = {"format": "TensorFlow", "init_from": str(folder.path / stem)}
+    origin: dict[str, Any] = {"source_format": "TensorFlow", "init_from": str(folder.path / stem)}
     origin |= {"steps": int(np.asarray(step))} if step else {}
     return Source(folder, files, tensors, layout, model, vocabulary, origin)
 
@@ -144,7 +144,7 @@ def _model_of(tensors: Tensors) -> ModelConfig:
         heads=heads,
         encoder_layers=depth("encoder"),
         decoder_layers=depth("decoder"),
-        position_frequencies="released",
+        position_frequencies="tensorflow",
         start_token="zero",
         layer_norm_epsilon=1e-12,
     )

@@ -48,7 +48,11 @@ def open_transformers(folder: Folder) -> Source:
         layout,
         model,
         vocabulary,
-        origin={"format": "Transformers", "revision": folder.revision, "positions": positions},
+        origin={
+            "source_format": "Transformers",
+            "revision": folder.revision,
+            "positions": positions,
+        },
         decoding=decoding,
         language=language_code(own.get("language", "en")),
         input_length=min(longest_input, positions) if is_whole(longest_input, 2) else positions,

@@ -24,8 +24,8 @@ class Selection(NamedTuple):
 
 def select(words: Words, objective: ObjectiveConfig, rng: np.random.Generator) -> Selection:
     """Chooses among two or more sentences."""
-    sampled = objective.gap_ratio_range
-    ratio = rng.uniform(*sampled) if sampled else objective.gap_ratio
+    given = objective.gap_ratio
+    ratio = rng.uniform(*given) if isinstance(given, tuple) else given
     # The epsilon keeps 100 * 0.29 from rounding down to 28.
     count = min(len(words) - 1, max(1, math.floor(len(words) * ratio + 1e-9)))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pegasus_jax import config, paths
 from pegasus_jax.checkpoints.checkpoint import json_digest
-from pegasus_jax.studies.sweep.stages import FORMAT, Stage
+from pegasus_jax.studies.sweep.stages import Stage
 from pegasus_jax.training.config import SECTIONS, RunConfig
 from pegasus_jax.training.defaults import SCALED
 
@@ -14,11 +14,17 @@ from pegasus_jax.training.defaults import SCALED
 _READING = (
     *("Data.task", "Data.files", "Data.validation_files", "Data.sources", "Data.mixture"),
     *("Data.modules", "Data.tfds_dir", "Data.input_field", "Data.target_field", "Data.text_unit"),
-    *("Data.skip_bad_rows", "Data.held_out_share"),
+    *("Data.skip_bad_rows", "Data.validation_share"),
 )
 _TRAINING = tuple(name for name in SECTIONS if name not in ("Objective", "Decoding"))
 _USED = {
-    "vocab": (*_READING, "Data.train_split", "Data.vocab_type", "Data.vocab_lowercase"),
+    "vocab": (
+        *_READING,
+        "Data.train_split",
+        "Data.vocab_pieces",
+        "Data.vocab_type",
+        "Data.vocab_lowercase",
+    ),
     "pretrain": (*_TRAINING, "Objective"),
     "finetune": (*_TRAINING, "Decoding"),
     "evaluate": (
@@ -78,13 +84,14 @@ class Stages:
         ignored = _NOT_DECISIVE + (_SEARCH if kind == "finetune" else ())
         if kind != "vocab":  # The vocabulary counts through the parent, or by its digest.
             ignored += ("Data.vocab",)
-        decisive = {
+        decisive = {key: value for key, value in settings.items() if not key.startswith(ignored)}
+        # Without defaults, so that a setting from a later release renames no stage.
+        unusual = {
             key: value
-            for key, value in settings.items()
-            if not key.startswith(ignored)
-            and (key.startswith(_DERIVED) or value != self._defaults[kind][key])
+            for key, value in decisive.items()
+            if key.startswith(_DERIVED) or value != self._defaults[kind][key]
         }
-        digest = json_digest([FORMAT, kind, decisive, parent and parent.folder.name, inputs])
+        digest = json_digest([kind, unusual, parent and parent.folder.name, inputs])
         folder, tpu = self._folder / f"{kind}-{digest[:12]}", None if kind == "vocab" else tpu
         stage = Stage(kind, folder, title, parent, settings, decisive, flags or {}, tpu)
         return self._made.setdefault(digest, stage)

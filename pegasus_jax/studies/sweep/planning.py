@@ -149,10 +149,9 @@ class _Planner:
             "There is no text to pre-train on, or to learn a vocabulary from. Bind "
             "pretrain/Data.files, or for an arm without pre-training Data.vocab.",
         )
-        flags = {"--size": data.vocab_pieces}
         with naming("the vocabulary's data"):
             text = self.inputs.read(data, data.train_split, pairs=False).digest
-        stage = self._stages.make("vocab", arm, run, None, [text, flags], flags)
+        stage = self._stages.make("vocab", arm, run, None, [text])
         return _Start({"Data.vocab": str(stage.product)}, stage)
 
     def _finetuned(
@@ -197,6 +196,6 @@ class _Planner:
             title = ", ".join(filter(None, parts))
             return self._stages.make("evaluate", title, run, model.stage, inputs, flags | more)
 
-        tests = dict.fromkeys(scored(model, "test", study.test_examples) for model in models)
-        validation = scored(models[0], "validation", study.validation_examples)
+        tests = dict.fromkeys(scored(model, "test", study.test_limit) for model in models)
+        validation = scored(models[0], "validation", study.validation_limit)
         return Trial(training | decoding, validation, tuple(tests))

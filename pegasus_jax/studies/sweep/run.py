@@ -10,10 +10,11 @@ from pegasus_jax.studies.sweep import plots, tables
 from pegasus_jax.studies.sweep.cells import Cell
 from pegasus_jax.studies.sweep.rows import Row, Tabulator
 from pegasus_jax.studies.sweep.schedule import Outcome, Scheduler
-from pegasus_jax.studies.sweep.stages import FORMAT, Stage
+from pegasus_jax.studies.sweep.stages import Stage
 from pegasus_jax.studies.sweep.study import Study
 from pegasus_jax.training.lease import Lease
 
+FORMAT = 1
 _MARKER, MARKDOWN, _CSV = "sweep.json", "results.md", "results.csv"
 
 

@@ -12,7 +12,6 @@ from pegasus_jax.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint, wh
 from pegasus_jax.errors import RunError
 from pegasus_jax.evaluation import results
 
-FORMAT = 1
 VOCABULARY_FILE = "spiece.model"
 
 
@@ -23,7 +22,7 @@ class Stage:
     title: str = dataclasses.field(compare=False)  # By the first arm that needs it.
     parent: "Stage | None" = dataclasses.field(compare=False)
     settings: Mapping[str, Any] = dataclasses.field(compare=False)  # For its gin file.
-    decisive: Mapping[str, Any] = dataclasses.field(compare=False)  # Those in its identity.
+    decisive: Mapping[str, Any] = dataclasses.field(compare=False)  # Those that affect its result.
     flags: Mapping[str, Any] = dataclasses.field(compare=False)
     tpu: tuple[str, int] | None = dataclasses.field(compare=False)  # The slice, and how many.
 

@@ -26,8 +26,8 @@ class StudyConfig:
     sizes: tuple[Size, ...] = ("all",)  # Of the fine-tuning data.
     seeds: tuple[int, ...] = (0,)
     pretrain_each_seed: bool = False
-    validation_examples: int | None = None  # The first so many decide Stage.choices.
-    test_examples: int | None = None
+    validation_limit: int | None = None  # The first so many decide Stage.choices.
+    test_limit: int | None = None
     references: Literal["raw", "cut"] = "raw"
     decode_batch_size: int = 16
     launch_flags: tuple[str, ...] = ()
@@ -57,7 +57,7 @@ class StudyConfig:
             all(size == "all" or size >= 0 for size in self.sizes),
             f"Study.sizes is {list(self.sizes)}. Give counts of examples from 0, or 'all'.",
         )
-        for name in ("validation_examples", "test_examples", "decode_batch_size"):
+        for name in ("validation_limit", "test_limit", "decode_batch_size"):
             value = getattr(self, name)
             require(value is None or value > 0, f"Study.{name} is {value}. Set it above 0.")
 

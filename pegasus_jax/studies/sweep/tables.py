@@ -8,7 +8,6 @@ from pegasus_jax.evaluation.paper import rouge_l_variant
 from pegasus_jax.metrics.rouge import ROUGE_TYPES
 from pegasus_jax.studies.spreadsheets import to_csv
 from pegasus_jax.studies.sweep.rows import Row
-from pegasus_jax.studies.sweep.stages import FORMAT
 from pegasus_jax.studies.sweep.statistics import Estimate
 from pegasus_jax.studies.sweep.study import Size, Study
 
@@ -29,8 +28,7 @@ def records(rows: Sequence[Row]) -> list[dict[str, Any]]:
 
 
 def _record(row: Row) -> dict[str, Any]:
-    record: dict[str, Any] = {"format": FORMAT}
-    record |= {key: getattr(row, key) for key in ("task", "arm", "label", "size", "state")}
+    record = {key: getattr(row, key) for key in ("task", "arm", "label", "size", "state")}
     record |= {"seeds": len(row.tests) or None, "examples": row.examples}
     for name in ROUGE_TYPES:
         score, difference = (of.get(name) or (None,) * 4 for of in (row.scores, row.differences))

@@ -28,7 +28,7 @@ from pegasus_jax.training import stop
 log = logging.getLogger(__name__)
 
 # A process reads these once.
-_FIXED_AT_START = ("Hardware.xla_flags", "Training.deterministic")
+_FIXED_AT_START = ("Hardware.libtpu_flags", "Training.deterministic")
 
 
 class Worker:

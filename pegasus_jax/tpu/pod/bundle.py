@@ -21,7 +21,6 @@ from pegasus_jax.tpu.pod import agent
 from pegasus_jax.tpu.pod.user_code import UserCode, visible_files
 from pegasus_jax.training.config import SECTIONS, RunConfig, Stage
 
-FORMAT = 1
 CHECKOUT = Path(__file__).parents[3]
 MAX_BYTES = 100 << 20
 _TOP_FILES = ("setup.py", "pyproject.toml", "requirements.lock", "README.md", "LICENSE")
@@ -106,7 +105,6 @@ def make_bundle(cargo: Cargo, config: RunConfig) -> Bundle:
     )
     requirements = code.requirements((CHECKOUT / "requirements.lock").read_text())
     job = {
-        "format": FORMAT,
         "stage": cargo.stage,
         "workdir": cargo.workdir,
         "environment": environment,

@@ -24,8 +24,7 @@ from pegasus_jax.errors import UserError, require
 from pegasus_jax.hardware import Slice
 from pegasus_jax.sharding import mesh_shape
 from pegasus_jax.tpu.pod.bundle import Cargo
-from pegasus_jax.training import defaults
-from pegasus_jax.training.changes import allowed_changes
+from pegasus_jax.training.changes import allowed_changes, settings_of, settings_to_keep
 from pegasus_jax.training.config import RunConfig, section_values
 from pegasus_jax.training.vocabulary import given_vocabulary
 
@@ -126,7 +125,7 @@ class Checks:
         )
 
     def _check_resume(self, saved: Checkpoint, config: RunConfig, tasks: list[seqio.Task]) -> bool:
-        old, then = saved.about.run["config"], saved.about.origin[-1]
+        old, then = settings_of(saved), saved.about.origin[-1]
         # Training fills in the settings that are not given, and checks those itself.
         given = {key: value for key, value in config.values().items() if key in config.bound}
         allowed_changes(
@@ -134,7 +133,7 @@ class Checks:
             given | {"Command": self.cargo.stage, "Tasks": [task.name for task in tasks]},
             paths.as_path(self.cargo.workdir),
         )
-        steps = config.with_defaults({key: old[key] for key in defaults.SCALED}).training.steps
+        steps = config.with_defaults(settings_to_keep(old)).training.steps
         return saved.about.step < steps or bool(saved.about.run.get("unvalidated"))
 
     def _check_visible(self, what: str, path: str, then: str = "") -> None:

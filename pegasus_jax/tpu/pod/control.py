@@ -93,7 +93,7 @@ def status(records: Records) -> dict[str, Any]:
         "checkpoint": records.latest_checkpoint(),
         "attempts": state.attempt,
         "preemptions": state.preemptions,
-        "failures": state.failures,
+        "failures_since_checkpoint": state.failures,
         "supervisor": holder and whereabouts(holder),
         "seconds_since_update": max(0, round(time.time() - state.updated)),
         "slice": str(job.request),

@@ -13,7 +13,7 @@ from pegasus_jax.errors import RunError, UserError, require
 from pegasus_jax.tpu.pod.job import Job, Policy, Request, State
 from pegasus_jax.training.lease import Lease
 
-FORMAT = 1
+FORMAT = 1  # Also of the requests to the agent, which a job keeps from its first launch.
 _PART_BYTES = 256 << 10  # On Cloud Storage an append writes the whole file again.
 
 

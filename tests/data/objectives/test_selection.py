@@ -92,7 +92,7 @@ def test_random_is_uniform_without_replacement():
 
 
 def test_a_sampled_ratio_is_uniform():
-    options = {"strategy": "lead", "gap_ratio_range": (0.15, 0.45)}
+    options = {"strategy": "lead", "gap_ratio": (0.15, 0.45)}
     counts = collections.Counter(
         len(choose([["a"]] * 20, s, **options).ranked) for s in range(3000)
     )

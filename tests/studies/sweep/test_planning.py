@@ -60,7 +60,7 @@ def test_arms_seeds_and_sizes_share_what_they_can(bench):
         ("Decoding.alpha = 0.6", set()),  # Greedy.
         ("Decoding.beam_size = 2", {"evaluate"}),
         ("evaluate/Decoding.min_length = 2", {"evaluate"}),
-        ("Study.test_examples = 5", {"evaluate"}),
+        ("Study.test_limit = 5", {"evaluate"}),
         ("Decoding.min_length = 2", {"finetune", "evaluate"}),
         ("finetune/Step.label_smoothing = 0.0", {"finetune", "evaluate"}),
         ("finetune/Optimizer.learning_rate = 0.01", {"finetune", "evaluate"}),  # Else derived.

@@ -157,7 +157,7 @@ def test_the_papers_figures_stand_only_beside_its_own_task_and_size(bench):
         ("lead", "all"): {"rouge1": 39.22, "rouge2": 16.12, "rougeL": 31.09}
     }
     assert "Its references are raw" in bench.read("results.md")
-    assert not bench.run(*xsum, "Study.test_examples = 5")["lead", "all"].paper
+    assert not bench.run(*xsum, "Study.test_limit = 5")["lead", "all"].paper
     assert not bench.run("lead/Arm.paper = 'Lead'")["lead", "all"].paper
 
 
