@@ -73,6 +73,22 @@ def test_an_objective_replaces_that_of_a_recipe(name):
     assert (objective.strategy, objective.score_noise) == (name, 0)
 
 
+@pytest.mark.parametrize(
+    ("binding", "is_short"),
+    [
+        ("Training.steps = 5", True),
+        ("Objective.strategy = 'ind_orig'", False),
+        ("Data.target_length = 256", False),
+        ("Model.hidden_size = 256", False),
+        ("Training.init_from = 'gs://bucket/large'", False),
+    ],
+)
+def test_only_a_new_tiny_model_with_no_objective_or_length_gets_short_windows(binding, is_short):
+    run = config.load(["models/tiny.gin"], [binding]).for_stage("pretrain")
+    found = run.objective.long_documents, run.objective.unmasked_share, run.data.input_length
+    assert found == (("window", 0.7, 64) if is_short else ("cut", 0, 512))
+
+
 def test_a_bound_ratio_replaces_a_recipes_range():
     run = config.load(["runs/large_mixed.gin"], ["Objective.gap_ratio = 0.25"])
     assert run.objective.gap_ratio == 0.25

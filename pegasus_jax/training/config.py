@@ -21,6 +21,15 @@ from pegasus_jax.training.step import StepConfig, check_batch_size
 Stage = Literal["pretrain", "finetune"]
 
 ROWS_PER_DEVICE = 8
+_FINETUNING = {"Step.label_smoothing": 0.1, "Data.target_length": 128}
+# From the paper's examples, a tiny model does not learn to copy in the time that it is given.
+_SHORT_WINDOWS = {
+    "Objective.long_documents": "window",
+    "Objective.unmasked_share": 0.7,
+    "Objective.score_noise": 0.2,
+    "Data.input_length": 64,
+    "Data.target_length": 24,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,8 +121,11 @@ class RunConfig:
         return dataclasses.replace(self, **sections)
 
     def for_stage(self, stage: Stage) -> "RunConfig":
-        finetuning = {"Step.label_smoothing": 0.1, "Data.target_length": 128}
-        return self.with_defaults(finetuning) if stage == "finetune" else self
+        if stage == "finetune":
+            return self.with_defaults(_FINETUNING)
+        is_tiny = self.model.hidden_size <= ModelConfig.hidden_size and not self.training.init_from
+        is_chosen = any(key.startswith("Objective.") or key in _SHORT_WINDOWS for key in self.bound)
+        return self.with_defaults(_SHORT_WINDOWS) if is_tiny and not is_chosen else self
 
     def for_mesh(self, mesh: Mesh) -> "RunConfig":
         rows = ROWS_PER_DEVICE * row_shards(mesh) * self.step.microbatches

@@ -61,6 +61,17 @@ def run(tmp_path, monkeypatch):
     return start
 
 
+def test_a_released_evaluation_is_known_for_the_same_one(run, tmp_path):
+    """A new field of the model's config must not enter the digest while it is at its default."""
+    run()
+    setup = results.read_setup(paths.as_path(tmp_path / "out"))
+    assert (setup.model[:12], setup.data[:12], setup.rows[:12]) == ()
+    fewer = dataclasses.replace(setup, decoding={"beam_size": 1})
+    assert setup.differences(fewer) == []
+    changed = dataclasses.replace(setup, decoding=setup.decoding | {"force_end": True})
+    assert changed.differences(fewer) == ["force_end False, not True"]
+
+
 def test_rows_are_saved_before_more_are_decoded(run, tmp_path):
     folder, saved = paths.as_path(tmp_path / "out"), []
     scores = run(Echo(lambda seen: saved.append(len(results.read_predictions(folder)))))

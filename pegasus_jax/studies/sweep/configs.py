@@ -52,7 +52,8 @@ class Configs:
             ]
         self._read.update(names)
         kept = {name: data.sources[name] for name in names if name in data.sources}
-        return bind(run, {"Data.sources": kept})
+        # With no objective bound, `pretrain` would give a tiny model defaults of its own.
+        return bind(run, {"Data.sources": kept, "Objective.strategy": run.objective.strategy})
 
     def for_task(self, scopes: Collection[str], task: str, choice: Mapping[str, Any]) -> RunConfig:
         run = self._load(scopes, choice).for_stage("finetune")

@@ -30,6 +30,7 @@ def test_every_shipped_study_resolves_to_arms_that_differ(bench, name):
     sources |= {"news": bench.corpus, "c4": write_rows(bench.folder / "c4.jsonl", documents(9, 5))}
     bindings = [
         f"Data.sources = {sources}",
+        "pretrain/Data.mixture = {}",
         f"Study.sizes = {[size for size in wanted.sizes if size in (0, 10, 'all')]}",
         "Study.launch_flags = ['--shared-filesystem']",
     ]
@@ -39,7 +40,15 @@ def test_every_shipped_study_resolves_to_arms_that_differ(bench, name):
     stages = stages_of(cells)
     assert len(stages["pretrain"]) == len(pretrained)
     assert len(stages["vocab"]) == (len(wanted.arms) if "vocabulary" in name else 1)
-    assert (cells[0].trials[0][0].tests[0].parent.tpu is None) == name.endswith("_laptop")
+    assert (cells[0].trials[0][0].tests[0].parent.tpu is None) == name.endswith(
+        ("_laptop", "aeslc")
+    )
+
+
+def test_released_stages_keep_their_names(bench):
+    """Otherwise a stored sweep would train everything again."""
+    stages = stages_of(bench.plan("Study.arms = ['lead']"))
+    assert sorted(name for names in stages.values() for name in names) == []
 
 
 def test_arms_seeds_and_sizes_share_what_they_can(bench):

@@ -1,0 +1,151 @@
+"""The README's and the manual's commands, as they stand there, on small synthetic files."""
+
+import csv
+import gzip
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pegasus_jax import config
+from pegasus_jax.cli import flags
+from pegasus_jax.cli.main import build_parser
+from tests.texts import documents, pairs, write_rows
+
+ROOT = Path(__file__).parents[1]
+# Later pages use what these two leave.
+FIRST = [ROOT / "README.md", ROOT / "docs" / "training.md"]
+PAGES = list(dict.fromkeys([*FIRST, *sorted(ROOT.glob("docs/*.md"))]))
+
+# These install, benchmark, or need a bucket, the model hub or minutes of the TPU compiler.
+NOT_RUN = re.compile(
+    r"^(make|pip|source|\.venv/bin/python|python -m benchmarks|pegasus-jax plan) "
+    r"|google/pegasus-|gs://(?!.*--dry-run)"
+)
+# For time. Each goes after the command's name.
+SHORTENED = {
+    "pretrain": "--gin.Training.steps=2 --gin.Training.batch_size=8",
+    "finetune": "--gin.Training.steps=2 --gin.Training.batch_size=8 "
+    "--gin.Data.input_length=48 --gin.Data.target_length=8",
+    "vocab": "--gin.Data.vocab_pieces=60",
+    "sweep": "--dry-run",
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```$", page.read_text())
+
+
+def lines_of(block):
+    joined = re.sub(r"\s*\\\n\s*", " ", block)
+    # The scripts themselves are run by the pod tests.
+    joined = re.sub(r"launch/tpu_\w+\.sh (?=status)", "pegasus-jax pod ", joined)
+    joined = re.sub(r"launch/tpu_(\w+)\.sh", r"pegasus-jax pod \1", joined)
+    return [line for line in joined.splitlines() if line and not line.startswith("#")]
+
+
+def shortened(line):
+    pattern = rf"pegasus-jax ({'|'.join(SHORTENED)})\b"
+    return re.sub(pattern, lambda found: f"{found[0]} {SHORTENED[found[1]]}", line)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for target, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", file.read_text())
+            slugs = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+            assert anchor in slugs, f"{target}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\| \[.*?\]\((docs/.*?)\)", FIRST[0].read_text()))
+    assert listed == {str(page.relative_to(ROOT)) for page in PAGES[1:]}
+
+
+def test_commands_that_are_not_run_have_real_flags_and_recipes():
+    lines = [line for page in PAGES for block in blocks(page, "sh") for line in lines_of(block)]
+    unrun = [line for line in lines if NOT_RUN.search(line) and line.startswith("pegasus-jax")]
+    assert len(unrun) > 5
+    for line in unrun:
+        arguments, overrides = flags.split_gin_overrides(shlex.split(line)[1:])
+        options = build_parser().parse_args(arguments)
+        options.gin_overrides = overrides
+        config.load(*flags.gin_inputs(options))
+
+
+def write_the_users_files(folder):
+    write_rows(folder / "corpus.jsonl", documents(150))
+    for seed, name in enumerate(("train", "validation", "test")):
+        write_rows(folder / f"{name}.jsonl", pairs(120 if name == "train" else 8, seed))
+    (folder / "article.txt").write_text(documents(1)[0])
+    (folder / "publishers.txt").write_text("example.org\n")
+    (folder / "raw").mkdir()
+    long = documents(1500, sentences=(9, 10))
+    write_rows(
+        folder / "raw" / "a.jsonl", [{"text": t, "url": "https://example.org"} for t in long]
+    )
+
+    study = (config.GIN_FOLDER / "studies" / "aeslc.gin").read_text()
+    for seed, name in enumerate(sorted(set(re.findall(r"'(data/.*)\.gz'", study)))):
+        rows = [
+            {"email_body": row["document"], "subject_line": row["summary"]}
+            for row in pairs(1000, seed)
+        ]
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        write_rows(folder / name, rows if "aeslc" in name else documents(20, seed))
+        (folder / f"{name}.gz").write_bytes(gzip.compress((folder / name).read_bytes()))
+
+
+def fill_rating_sheets(folder):
+    for sheet in folder.glob("*.csv"):
+        with sheet.open(encoding="utf-8-sig", newline="") as file:
+            rows = list(csv.DictReader(file))
+        with sheet.open("w", newline="") as file:
+            writer = csv.DictWriter(file, rows[0])
+            writer.writeheader()
+            writer.writerows(row | {"rating": 1 + index % 5} for index, row in enumerate(rows))
+
+
+def run_apart(*program, **variables):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "JAX_NUM_CPU_DEVICES": "1", **variables}
+    done = subprocess.run(program, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, f"{program[-1]}\n{done.stderr}"
+
+
+def run_shell(block, command):
+    lines = [shortened(line) for line in lines_of(block) if not NOT_RUN.search(line)]
+    # A plain command runs in this process, which saves its imports. A module would stay registered.
+    if not all(line.startswith("pegasus-jax") and "--module" not in line for line in lines):
+        run_apart("bash", "-euo", "pipefail", "-c", "\n".join(lines))
+        return
+    for line in lines:
+        if "ratings table" in line:
+            fill_rating_sheets(Path("study/sheets"))
+        command(*shlex.split(line, comments=True)[1:])
+
+
+@pytest.mark.slow
+def test_the_commands_and_programs_run(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    write_the_users_files(tmp_path)
+    for page in PAGES:
+        programs = []
+        for block in blocks(page, "python"):
+            if named := re.match(r"# (\w+\.(?:gin|py))\b", block):
+                Path(named[1]).write_text(block)
+            else:
+                programs.append(block)
+        for block in blocks(page, "sh"):
+            run_shell(block, command)
+        if programs:
+            run_apart(sys.executable, "-c", "\n".join(programs), PEGASUS_VOCAB="spiece.model")
+    # The shell's `wait` hides the status of the two hosts.
+    assert command("inspect", "runs/two", "--json").json["step"] == 2
