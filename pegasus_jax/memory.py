@@ -13,7 +13,7 @@ _ACCELERATOR_FILES = ("/dev/accel*", "/dev/vfio/[0-9]*", "/dev/nvidiactl", "/dev
 def keep_freed_memory() -> None:
     """XLA frees its buffers after each call, glibc unmaps them, and every page faults again.
 
-    Call it before JAX starts its threads. It leaves alone a host with accelerators, whose many
+    Call it before any thread has run. It leaves alone a host with accelerators, whose many
     input threads need an arena each, and a user who has tuned malloc.
     """
     is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)

@@ -10,6 +10,7 @@ from pegasus_jax.cli import console, flags
 from pegasus_jax.cli.docstrings import Docstring, read_docstrings
 from pegasus_jax.cli.flags import Commands, Options
 from pegasus_jax.errors import require
+from pegasus_jax.memory import keep_freed_memory
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,8 @@ def add_commands(commands: Commands) -> None:
 
 def demo(options: Options) -> None:
     """Train a tiny model to write the summary lines of Python docstrings, in a few minutes."""
+    keep_freed_memory()  # Before the vocabulary's threads.
+
     from pegasus_jax import paths
 
     require(not paths.is_remote(options.workdir), "The demo runs offline. Give a local --workdir.")

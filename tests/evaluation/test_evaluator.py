@@ -65,7 +65,7 @@ def test_a_released_evaluation_is_known_for_the_same_one(run, tmp_path):
     """A new field of the model's config must not enter the digest while it is at its default."""
     run()
     setup = results.read_setup(paths.as_path(tmp_path / "out"))
-    assert (setup.model[:12], setup.data[:12], setup.rows[:12]) == ()
+    assert (setup.model[:12], setup.data[:12]) == ("e151f449e745", "a7c5e1c01bb9")
     fewer = dataclasses.replace(setup, decoding={"beam_size": 1})
     assert setup.differences(fewer) == []
     changed = dataclasses.replace(setup, decoding=setup.decoding | {"force_end": True})

@@ -47,8 +47,13 @@ def test_every_shipped_study_resolves_to_arms_that_differ(bench, name):
 
 def test_released_stages_keep_their_names(bench):
     """Otherwise a stored sweep would train everything again."""
-    stages = stages_of(bench.plan("Study.arms = ['lead']"))
-    assert sorted(name for names in stages.values() for name in names) == []
+    stages = stages_of(bench.plan()[:1])
+    assert set.union(*stages.values()) == {
+        "vocab-b1d89ef4a778",
+        "pretrain-0d7772026e14",
+        "finetune-f78407ec57c3",
+        "evaluate-c944b860352c",
+    }
 
 
 def test_arms_seeds_and_sizes_share_what_they_can(bench):
