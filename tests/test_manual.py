@@ -23,7 +23,7 @@ PAGES = list(dict.fromkeys([*FIRST, *sorted(ROOT.glob("docs/*.md"))]))
 
 # These install, benchmark, or need a bucket, the model hub or minutes of the TPU compiler.
 NOT_RUN = re.compile(
-    r"^(make|pip|source|\.venv/bin/python|python -m benchmarks|pegasus-jax plan) "
+    r"^(make|pip|source|\.venv/bin/python|python -m benchmarks|pegasus-jax plan)\b"
     r"|google/pegasus-|gs://(?!.*--dry-run)"
 )
 # For time. Each goes after the command's name.
