@@ -38,6 +38,7 @@ def add_commands(commands: Commands) -> None:
     flags.add_data(parser)
     flags.add_examples(parser)
     flags.add_objective(parser)
+    parser.add_argument("--model", metavar="NAME", help="take this model's pre-training defaults")
     parser.add_argument("--limit", type=flags.positive, default=3, metavar="N", help="examples")
     flags.bind(parser, "--seed", "Step.seed", "of the masks", type=int)
     flags.add_json(parser)
@@ -120,4 +121,6 @@ def preview(options: Options) -> None:
 
     from pegasus_jax.cli.preview import show_preview
 
-    show_preview(run, options.limit, as_json=options.json)
+    show_preview(
+        run.for_stage("pretrain") if options.model else run, options.limit, as_json=options.json
+    )

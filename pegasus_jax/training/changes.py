@@ -35,7 +35,8 @@ _MOVABLE = ("Data.files", "Data.validation_files", "Data.sources")
 # These say where a run finds its data and devices, so they come from each command anew.
 _NOT_KEPT = (
     *("Data.task", "Data.modules", "Data.mixture", "Data.tfds_dir", "Data.vocab", *_MOVABLE),
-    *("Hardware", "Mesh", "Compute", "Step.microbatches", "Training.profile_steps"),
+    *("Hardware", "Mesh", "Compute", "Step.microbatches"),
+    *("Training.deterministic", "Training.profile_steps"),
 )
 
 

@@ -198,7 +198,7 @@ class Loop:
             about = self._describe(
                 batches=self.batch_number, positions=self._positions(), unvalidated=self.unvalidated
             )
-            self.workdir.save(arrays, about)
+            self.workdir.save(arrays, about, self.config.checkpoints)
         self.saved_step, self._saved_at = self.step, time.monotonic()
 
     def _describe(self, **run: Any) -> Description:

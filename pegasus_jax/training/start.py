@@ -54,7 +54,7 @@ def train(stage: Stage, config: RunConfig, path: paths.Path) -> None:
         )
         with leasing(path) as lease:
             keep_compiled_programs(path)
-            workdir = WorkDirectory(path, lease, config.checkpoints)
+            workdir = WorkDirectory(path, lease)
             run = prepare(stage, config, workdir, tasks)
             with settings.use(run.settings):
                 _start(run, workdir, mesh)

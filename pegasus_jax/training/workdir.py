@@ -27,8 +27,8 @@ MANIFEST_FORMAT = 1
 
 
 class WorkDirectory:
-    def __init__(self, path: paths.Path, lease: Lease, policy: CheckpointsConfig) -> None:
-        self.path, self.lease, self._policy = path, lease, policy
+    def __init__(self, path: paths.Path, lease: Lease) -> None:
+        self.path, self.lease = path, lease
         self._checkpoints, self._best = path / "checkpoints", path / "best"
         self._saver = Saver()
         self._steps = hosts.from_first(self._tidy)
@@ -73,10 +73,10 @@ class WorkDirectory:
             content = json.dumps({"format": MANIFEST_FORMAT, "entries": manifest})
             paths.write_bytes(self.path / "manifest.json", content.encode())
 
-    def save(self, arrays: Tree, about: Description) -> None:
+    def save(self, arrays: Tree, about: Description, policy: CheckpointsConfig) -> None:
         self.lease.check(now=True)
         self._saver.save(
-            self._checkpoints, arrays, about, lambda steps: self._kept(steps, about.step)
+            self._checkpoints, arrays, about, lambda steps: self._kept(steps, about.step, policy)
         )
 
     def save_if_best(self, weights: Tree, about: Description, merit: float) -> None:
@@ -94,11 +94,11 @@ class WorkDirectory:
     def wait(self) -> None:
         self._saver.wait()
 
-    def _kept(self, steps: list[int], current: int) -> list[int]:
+    def _kept(self, steps: list[int], current: int, policy: CheckpointsConfig) -> list[int]:
         self._damaged.discard(self._checkpoints / str(current))
         # A damaged checkpoint must not take a good one's place among the latest.
         sound = [step for step in steps if self._checkpoints / str(step) not in self._damaged]
-        return self._policy.kept(sound) + [step for step in steps if step > current]
+        return policy.kept(sound) + [step for step in steps if step > current]
 
     def _tidy(self) -> dict[str, list[int]]:
         for folder in (self._checkpoints, self._best):

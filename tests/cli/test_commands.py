@@ -68,6 +68,15 @@ def test_preview_shows_the_worked_case(command, tmp_path):
     assert "Packing fill" in result.err
 
 
+def test_preview_shows_the_windows_that_a_tiny_model_would_get(command, tmp_path, vocab_file):
+    data = write_rows(tmp_path / "long.jsonl", documents(1, sentences=(40, 40)))
+    arguments = ["preview", "--data", data, "--vocab", vocab_file, "--json"]
+    assert [len(row["sentences"]) for row in command(*arguments).json_lines] == [40]
+    windows = command(*arguments, "--model", "tiny").json_lines
+    assert len(windows) == 3
+    assert all(len(row["sentences"]) < 10 for row in windows)
+
+
 def test_preview_is_in_colour_and_text_stays_text(command, tmp_path, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
