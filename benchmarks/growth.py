@@ -62,6 +62,7 @@ def _training_gib(texts: list[str], data: Data, scratch: Path) -> float:
     with corpus.open("w") as file:
         file.writelines(json.dumps({"text": text}) + "\n" for text in texts)
     flags = ["--data", corpus, "--vocab", data.vocabulary, "--steps", 20, "--eval-every", 0]
+    flags += ["--objective", "ind_orig"]
     workdir = corpus.with_suffix("")  # Each with its own cache, so that both compile.
     return jobs.pretrain(workdir, workdir / "compiled", *flags).peak_gib
 

@@ -84,7 +84,7 @@ def test_an_objective_replaces_that_of_a_recipe(name):
     ],
 )
 def test_only_a_new_tiny_model_with_no_objective_or_length_gets_short_windows(binding, is_short):
-    run = config.load(["models/tiny.gin"], [binding]).for_stage("pretrain")
+    run = config.load(["models/tiny.gin"], [binding]).for_documents()
     found = run.objective.long_documents, run.objective.unmasked_share, run.data.input_length
     assert found == (("window", 0.7, 64) if is_short else ("cut", 0, 512))
 

@@ -121,6 +121,4 @@ def preview(options: Options) -> None:
 
     from pegasus_jax.cli.preview import show_preview
 
-    show_preview(
-        run.for_stage("pretrain") if options.model else run, options.limit, as_json=options.json
-    )
+    show_preview(run, options.limit, has_model=bool(options.model), as_json=options.json)

@@ -30,9 +30,12 @@ _STAND_IN_CHARACTERS = 1_000_000
 _RECORDS_SEARCHED_PER_EXAMPLE = 1000
 
 
-def show_preview(config: RunConfig, limit: int, *, as_json: bool) -> None:
-    with settings.use(settings.Settings(config.data, config.objective)) as given:
+def show_preview(config: RunConfig, limit: int, *, has_model: bool, as_json: bool) -> None:
+    with settings.use(settings.Settings(config.data)):
         tasks = registry.find_tasks(pairs=bool(config.data.target_field))
+    if has_model and all(map(makes_gaps, tasks)):
+        config = config.for_documents()
+    with settings.use(settings.Settings(config.data, config.objective)) as given:
         rates = registry.mixing_rates(tasks)
         vocabulary = given.resolve_vocabulary() if given.vocabulary_path else None
         vocabulary = vocabulary or registry.own_vocabulary(tasks)

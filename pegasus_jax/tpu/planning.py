@@ -36,7 +36,8 @@ _LEANER_REMAT = {"none": "save_matmuls", "save_matmuls": "save_attention", "save
 def plan(stage: Stage, config: RunConfig) -> Facts:
     mesh = make_mesh(config.mesh, absent_devices(config.hardware))
     chosen = Slice.parse(str(config.hardware.tpu))
-    config = _without_data(config.for_stage(stage)).for_mesh(mesh)
+    config = config.for_documents() if stage == "pretrain" else config.for_stage(stage)
+    config = _without_data(config).for_mesh(mesh)
     layout, runtime = _layout(stage, config), Runtime.resolve(config.compute, mesh)
     width = config.model.hidden_size // config.model.heads
     facts: Facts = {

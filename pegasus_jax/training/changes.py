@@ -10,12 +10,13 @@ from pegasus_jax.errors import require
 from pegasus_jax.training.config import default_values
 
 # Anything else would change what the weights or the saved data position mean.
-_FREE_SECTIONS = ("Optimizer", "Checkpoints", "Hardware", "Mesh", "Compute", "Decoding")
-_FREE_SETTINGS = (
+_FREE = (
+    *("Optimizer", "Checkpoints", "Hardware", "Mesh", "Compute", "Decoding"),
     "Data.mixture",  # Its weights; its tasks are checked against the position.
     "Data.modules",
     "Data.skip_bad_rows",
     "Data.tfds_dir",  # The manifest checks the contents.
+    "Data.vocab_pieces",  # Every --model sets it, whether or not a vocabulary was trained.
     "Step.dropout",
     "Step.label_smoothing",
     "Step.microbatches",
@@ -31,7 +32,6 @@ _FREE_SETTINGS = (
 # Data may move to another folder. The manifest then checks that it is the same.
 _MOVABLE = ("Data.files", "Data.validation_files", "Data.sources")
 
-
 # These say where a run finds its data and devices, so they come from each command anew.
 _NOT_KEPT = (
     *("Data.task", "Data.modules", "Data.mixture", "Data.tfds_dir", "Data.vocab", *_MOVABLE),
@@ -42,12 +42,23 @@ _NOT_KEPT = (
 
 def settings_of(checkpoint: Checkpoint) -> dict[str, Any]:
     """A setting that its release lacked was at its default."""
-    return default_values() | checkpoint.about.run["config"]
+    defaults, stored = default_values(), checkpoint.about.run["config"]
+    unknown = ", ".join(key for key in stored if key not in defaults)
+    require(
+        not unknown,
+        f"{checkpoint.path} was saved by a release with other settings ({unknown}). Resume with "
+        "that release, or start a new --workdir with --init-from this one.",
+    )
+    return defaults | stored
 
 
 def settings_to_keep(earlier: Mapping[str, Any]) -> dict[str, Any]:
     """The values of a resumed run for what its command leaves out."""
-    return {key: _tuples(value) for key, value in earlier.items() if not key.startswith(_NOT_KEPT)}
+    return {key: _tuples(value) for key, value in earlier.items() if not _is_in(key, _NOT_KEPT)}
+
+
+def _is_in(key: str, names: tuple[str, ...]) -> bool:
+    return key in names or key.partition(".")[0] in names
 
 
 def _tuples(value: Any) -> Any:
@@ -61,14 +72,12 @@ def allowed_changes(
     changes = {
         key: f"{key}: {old[key]!r} -> {value!r}"
         for key, value in new.items()
-        # The vocabulary is the checkpoint's. One that is given is checked by its hash.
-        if old[key] != value and not key.startswith("Data.vocab")
+        if old[key] != value and key != "Data.vocab"  # That is checked by its hash.
     }
     refused = [
         change
         for key, change in changes.items()
-        if key.split(".")[0] not in _FREE_SECTIONS
-        and key not in _FREE_SETTINGS
+        if not _is_in(key, _FREE)
         and not (key in _MOVABLE and _last_names(old[key]) == _last_names(new[key]))
     ]
     listed = "".join(f"\n  {change}" for change in refused)

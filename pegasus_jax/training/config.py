@@ -121,8 +121,10 @@ class RunConfig:
         return dataclasses.replace(self, **sections)
 
     def for_stage(self, stage: Stage) -> "RunConfig":
-        if stage == "finetune":
-            return self.with_defaults(_FINETUNING)
+        return self.with_defaults(_FINETUNING) if stage == "finetune" else self
+
+    def for_documents(self) -> "RunConfig":
+        """For a run whose examples are all made by the objective."""
         is_tiny = self.model.hidden_size <= ModelConfig.hidden_size and not self.training.init_from
         is_chosen = any(key.startswith("Objective.") or key in _SHORT_WINDOWS for key in self.bound)
         return self.with_defaults(_SHORT_WINDOWS) if is_tiny and not is_chosen else self

@@ -46,12 +46,14 @@ def train(stage: Stage, config: RunConfig, path: paths.Path) -> None:
         _check_apart(path, config.training.init_from)
         with settings.use(settings.Settings(config.data)):
             tasks = hosts.together(lambda: registry.find_tasks(pairs=stage == "finetune"))
-        require(
-            stage == "pretrain" or not all(map(makes_gaps, tasks)),
-            f"{', '.join(task.name for task in tasks)} is registered for pre-training, so no "
-            "summaries would be read. Give your pairs another name in Data.sources, or go on "
-            "pre-training with `pegasus-jax pretrain --init-from`.",
-        )
+        if all(map(makes_gaps, tasks)):
+            require(
+                stage == "pretrain",
+                f"{', '.join(task.name for task in tasks)} is registered for pre-training, so no "
+                "summaries would be read. Give your pairs another name in Data.sources, or go on "
+                "pre-training with `pegasus-jax pretrain --init-from`.",
+            )
+            config = config.for_documents()
         with leasing(path) as lease:
             keep_compiled_programs(path)
             workdir = WorkDirectory(path, lease)

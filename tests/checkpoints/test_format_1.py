@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from pegasus_jax.checkpoints.checkpoint import seal, unseal
 from tests.jobs import metrics
 from tests.texts import read_rows
 
@@ -17,10 +18,22 @@ def test_it_opens(command):
     assert facts["digest"] == "00b12690e259355475a8f5ff525dc12766a8536d632f2f34d51d9b5cac542ea3"
 
 
-def test_it_resumes_in_another_folder_as_it_did_then(command, tmp_path):
+def test_a_setting_of_another_release_is_refused_by_name(command, tmp_path):
+    moved = Path(shutil.copytree(STORED, tmp_path / "moved"))
+    file = moved / "run/checkpoints/5/about/checkpoint.json"
+    facts = unseal(file.read_bytes(), file)
+    facts["run"]["config"]["Step.momentum"] = 0.9
+    file.write_bytes(seal(facts))
+    arguments = ["--workdir", moved / "run", "--data", moved / "corpus.jsonl"]
+    assert "(Step.momentum)" in command("pretrain", *arguments, status=2).err
+
+
+@pytest.mark.parametrize("repeats_settings", [True, False])
+def test_it_resumes_in_another_folder_as_it_did_then(command, tmp_path, repeats_settings):
     moved = Path(shutil.copytree(STORED, tmp_path / "moved"))
     command(
-        *("pretrain", "--workdir", moved / "run", "--gin_file", moved / "run.gin"),
+        *("pretrain", "--workdir", moved / "run"),
+        *("--gin_file", moved / "run.gin") * repeats_settings,
         *("--data", moved / "corpus.jsonl", "--steps", 40),
     )
     then = read_rows(STORED / "continued.jsonl")

@@ -198,7 +198,7 @@ seqio.TaskRegistry.add(
         ).err
         assert ("resumes by replay" in log) == (task == "lines")
         scores = command("evaluate", "--checkpoint", tmp_path / task, *own, "--json").json
-        assert (scores["examples"], scores["shortest"]) == (examples, 7)
+        assert (scores["examples"], scores["task_metrics"]["shortest"]) == (examples, 7)
 
 
 @pytest.mark.slow

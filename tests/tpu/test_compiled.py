@@ -123,7 +123,8 @@ def test_nested_loops_of_large_products_take_a_little_over_their_time_at_peak(na
 
 
 def test_plan_reports_a_multislice_job(command):
-    result = command("plan", "--tpu", "v5e-4", "--slices", 2, "--steps", 8640, "--json").json
+    job = ["--tpu", "v5e-4", "--slices", 2, "--objective", "ind_orig", "--steps", 8640]
+    result = command("plan", *job, "--json").json
     assert result["fits"]
     assert result["mesh"] == {"data": 2, "fsdp": 4, "tensor": 1}
     assert 0 < result["peak_hbm_gib"] < 16

@@ -70,6 +70,8 @@ class Checks:
         if parent := resumed or source:
             inherited = section_values("Model", parent.about.model)
             config = config.with_defaults(inherited | {"Data.language": parent.about.language})
+        if resumed:
+            config = config.with_defaults(settings_to_keep(settings_of(resumed)))
         with settings.use(settings.Settings(config.data, config.objective, None, _Sample(self))):
             tasks = registry.find_tasks(pairs=self.cargo.stage == "finetune")
             for task in tasks:
@@ -133,8 +135,7 @@ class Checks:
             given | {"Command": self.cargo.stage, "Tasks": [task.name for task in tasks]},
             paths.as_path(self.cargo.workdir),
         )
-        steps = config.with_defaults(settings_to_keep(old)).training.steps
-        return saved.about.step < steps or bool(saved.about.run.get("unvalidated"))
+        return saved.about.step < config.training.steps or bool(saved.about.run.get("unvalidated"))
 
     def _check_visible(self, what: str, path: str, then: str = "") -> None:
         require(

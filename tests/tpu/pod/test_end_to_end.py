@@ -30,11 +30,11 @@ pegasus_jax.register_pretraining_task("my_news", str(Path(__file__).parents[1] /
 
 # Holds the first slice's job between two saves, so that its preemption loses steps.
 save = workdir.WorkDirectory.save
-def held(self, arrays, about):
+def held(self, arrays, about, policy):
     if about.step == 10 and os.path.exists(os.environ.get("HOLD", "")):
         Path(os.environ["HOLD"] + ".reached").touch()
         time.sleep(600)
-    save(self, arrays, about)
+    save(self, arrays, about, policy)
 workdir.WorkDirectory.save = held
 """
 
