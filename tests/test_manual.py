@@ -21,10 +21,10 @@ ROOT = Path(__file__).parents[1]
 FIRST = [ROOT / "README.md", ROOT / "docs" / "training.md"]
 PAGES = list(dict.fromkeys([*FIRST, *sorted(ROOT.glob("docs/*.md"))]))
 
-# These install, benchmark, or need a bucket, the model hub or minutes of the TPU compiler.
+# These install, benchmark, or need a bucket, the model hub, a whole study or the TPU compiler.
 NOT_RUN = re.compile(
     r"^(make|pip|source|\.venv/bin/python|python -m benchmarks|pegasus-jax plan)\b"
-    r"|google/pegasus-|gs://(?!.*--dry-run)"
+    r"|finetune-ID|google/pegasus-|gs://(?!.*--dry-run)"
 )
 # For time. Each goes after the command's name.
 SHORTENED = {

@@ -20,7 +20,7 @@ from pegasus_jax.model.runtime import Runtime
         (ModelConfig, {"vocab_size": 100}, "Model.vocab_size is 100"),
         (ModelConfig, {"layer_norm_epsilon": 0.0}, "above 0"),
         (ModelConfig, {"start_token": "zeros"}, "Did you mean 'zero'"),
-        (ModelConfig, {"position_frequencies": "t5"}, "released, transformers"),
+        (ModelConfig, {"position_frequencies": "t5"}, "tensorflow, transformers"),
         (ComputeConfig, {"dtype": "fp16"}, "overflow.* Use 'bfloat16'"),
         (ComputeConfig, {"dtype": "float16"}, "overflow.* Use 'bfloat16'"),
         (ComputeConfig, {"dtype": "bfloat"}, "Did you mean 'bfloat16'"),
