@@ -22,7 +22,7 @@ Stage = Literal["pretrain", "finetune"]
 
 ROWS_PER_DEVICE = 8
 _FINETUNING = {"Step.label_smoothing": 0.1, "Data.target_length": 128}
-# From the paper's examples, a tiny model does not learn to copy in the time that it is given.
+# These teach a tiny model to copy within minutes: see docs/results.md.
 _SHORT_WINDOWS = {
     "Objective.long_documents": "window",
     "Objective.unmasked_share": 0.7,
