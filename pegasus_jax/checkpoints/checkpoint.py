@@ -11,13 +11,13 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from pegasus_jax.data.fingerprints import NO_DOCUMENTS, Fingerprints
 from pegasus_jax.decoding.config import DecodingConfig
-from pegasus_jax.errors import UserError
+from pegasus_jax.errors import UserError, require
 from pegasus_jax.model.config import LoraConfig, ModelConfig
 from pegasus_jax.runtime import paths
 from pegasus_jax.runtime.hashing import digest
@@ -79,6 +79,10 @@ class Description:
     adaptation: Adaptation | None = None
     fields: tuple[str, str] = ("", "")  # The document and summary that it was fine-tuned on.
     documents: Fingerprints = NO_DOCUMENTS  # Those that it or its ancestors were fine-tuned on.
+    prefix: str = ""  # What it expects before each document.
+    truncation_side: Literal["right", "left"] = "right"  # Which end a long document loses.
+    # Why an imported model's decoding cannot be followed, by the setting that would replace that.
+    unfollowed: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def trained(self) -> str:
@@ -97,6 +101,8 @@ class Description:
         return self.language if (said[-1] if said else self.language != "en") else None
 
     def decoding_with(self, given: Mapping[str, Any]) -> DecodingConfig:
+        for name, cause in self.unfollowed.items():
+            require(name in given, cause)
         length = self.decoding.max_length or self.target_length
         return self.decoding.under({"max_length": length}).override(given)
 

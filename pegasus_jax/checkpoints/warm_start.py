@@ -110,7 +110,8 @@ def extended(weights: Weights, source: Checkpoint, model: ModelConfig, seed: int
     if model != theirs:
         log.info("Converted for long documents: %s.", _differences(theirs, model))
     if model.global_tokens and not theirs.global_tokens:
-        pieces = np.arange(source.about.vocabulary.ids.first_written, model.vocab_size)
+        vocabulary = source.about.vocabulary
+        pieces = np.arange(vocabulary.ids.first_written, vocabulary.size)
         chosen = np.random.default_rng(seed).choice(
             pieces, model.global_tokens, replace=model.global_tokens > len(pieces)
         )

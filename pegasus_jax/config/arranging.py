@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pegasus_jax.config.sections import RunConfig
 from pegasus_jax.data.packing import Layout
 from pegasus_jax.model.family import pattern_of
-from pegasus_jax.model.remat import FASTEST_FIRST, kept_values
+from pegasus_jax.model.remat import FASTEST_FIRST, kept_values, scores_held
 from pegasus_jax.model.runtime import TPU_LOSS_CHUNK
 from pegasus_jax.model.weights import abstract_weights, count_parameters, matrix_axes
 from pegasus_jax.runtime.hardware import Slice
@@ -71,9 +71,8 @@ class Arrangement:
         # A TPU pads a narrow head to 128 lanes, so attention's results count twice.
         lengths = self.layout.input_length, self.layout.decoded_length
         kept = self.rows * kept_values(model, *lengths, attention_padding=2)[self.remat]
-        # The fused kernels never hold all of a row's scores.
-        scored = {"reference": self.rows, "plain": 1}.get(self.config.compute.attention, 0)
-        scores = 8 * scored * model.heads * pattern_of(model).pairs(lengths[0]) / tensor
+        attention = self.config.compute.attention
+        scores = 8 * scores_held(model, attention, self.rows, lengths[0]) / tensor
         return stored + gathered + logits + scores + width * (kept + one_layer)
 
     @property

@@ -65,11 +65,12 @@ class Run:
             return self.config.data.language
         return self.source.about.given_language if self.source else None
 
-    def with_vocabulary(self, vocabulary: Vocabulary) -> "Run":
+    def with_vocabulary(self, vocabulary: Vocabulary, rows: int = 0) -> "Run":
+        """`rows` are those of a checkpoint's embedding, which may have some to spare."""
         registry.check_vocabularies(self.tasks, vocabulary)
-        config = self.config.with_defaults({"Model.vocab_size": vocabulary.size})
+        config = self.config.with_defaults({"Model.vocab_size": rows or vocabulary.size})
         require(
-            config.model.vocab_size == vocabulary.size,
+            config.model.vocab_size == (rows or vocabulary.size),
             f"Model.vocab_size is {config.model.vocab_size}, but the vocabulary has "
             f"{vocabulary.size} ids. Remove that binding: the size is taken from the vocabulary.",
         )
@@ -108,7 +109,8 @@ def resolve_run(stage: TrainingStage, config: RunConfig, site: Site) -> Run:
     run = Run(stage, config, bound, None, source)
     if resumed:
         changes_since(resumed, run)
-    vocabulary = _given_vocabulary(run, resumed or source, site)
+    parent = resumed or source
+    vocabulary = _given_vocabulary(run, parent, site)
     if source:
         kept, trains_decoder = config.training.kept_layers, run.layout.target_length > 0
         warm_start.check_source(source, config.model, kept, trains_decoder=trains_decoder)
@@ -122,7 +124,8 @@ def resolve_run(stage: TrainingStage, config: RunConfig, site: Site) -> Run:
         f"Decoding.min_length is above the target length, {config.data.target_length}, at which "
         "summaries end. Lower it, or raise --target-length or Decoding.max_length.",
     )
-    return run.with_vocabulary(vocabulary) if vocabulary else run
+    rows = parent.about.model.vocab_size if parent else 0
+    return run.with_vocabulary(vocabulary, rows) if vocabulary else run
 
 
 def changes_since(earlier: Checkpoint, run: Run) -> list[str]:

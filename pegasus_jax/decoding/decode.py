@@ -47,6 +47,7 @@ class Pool(NamedTuple):
     documents: Documents
     caches: list[KeysValues]
     ancestors_BWS: jax.Array
+    positions_BS: jax.Array  # Of the token that each slot holds.
 
 
 class PoolReport(NamedTuple):
@@ -112,6 +113,7 @@ class Decoder:
             Documents(idle, keys, real, blank(sizes.input_length)),
             blank(sizes.slots),
             jnp.zeros((rows, settings.width, sizes.slots), bool),
+            jnp.zeros((rows, sizes.slots), jnp.int32),
         )
         if pool is None:
             return self._placed(empty)
@@ -166,14 +168,15 @@ class Decoder:
         now = pool.documents.search
         free_B1S = ~pool.ancestors_BWS.any(1, keepdims=True)
         own_BWS = free_B1S & (free_B1S.cumsum(-1) == jnp.arange(settings.width)[:, None] + 1)
-        pool = pool._replace(ancestors_BWS=pool.ancestors_BWS | own_BWS)
+        positions_BS = jnp.where(own_BWS.any(1), now.position_B[:, None], pool.positions_BS)
+        pool = pool._replace(ancestors_BWS=pool.ancestors_BWS | own_BWS, positions_BS=positions_BS)
         logits_BWV, caches = self._logits(weights, pool, own_BWS.argmax(-1), settings)
 
         ruled = functools.partial(
             rules.log_probabilities, settings=settings, ids=self._ids, start_id=self._model.start_id
         )
-        next_BWV = jax.vmap(jax.vmap(ruled, (0, 0, None)))(
-            logits_BWV, now.tokens_BWL, now.position_B
+        next_BWV = jax.vmap(jax.vmap(ruled, (0, 0, None, None)))(
+            logits_BWV, now.tokens_BWL, now.position_B, pool.documents.real_BT.sum(1)
         )
         if settings.beam_size > 1:
             now = search.extend_beams(now, next_BWV, settings, self._top_k)
@@ -186,7 +189,8 @@ class Decoder:
             now = search.extend_paths(now, next_BWV, chosen_BW, settings)
         inherited_BWS = search.pick(pool.ancestors_BWS, now.parents_BW)
         documents = pool.documents._replace(search=now)
-        return self._placed(Pool(documents, caches, inherited_BWS & now.going_B[:, None, None]))
+        kept_BWS = inherited_BWS & now.going_B[:, None, None]
+        return self._placed(Pool(documents, caches, kept_BWS, positions_BS))
 
     def _logits(
         self, weights: LaidOut, pool: Pool, slots_BW: jax.Array, settings: Settings
@@ -197,7 +201,9 @@ class Decoder:
         last_BW1 = jnp.maximum(position_BW - 1, 0)[..., None]
         previous_BW = jnp.take_along_axis(documents.search.tokens_BWL, last_BW1, axis=-1)[..., 0]
         x_BWD = model.embed_previous(previous_BW, position_BW, settings.max_length, runtime)
-        attend, attend_to_memory = masked(pool.ancestors_BWS), masked(documents.real_BT[:, None])
+        bias_BSH = model.decoder.bias(pool.positions_BS - position_B[:, None])
+        attend = masked(pool.ancestors_BWS, None if bias_BSH is None else bias_BSH.mT[:, :, None])
+        attend_to_memory = masked(documents.real_BT[:, None])
         caches = []
         for layer, memory, held in zip(layers, documents.memories, pool.caches, strict=True):
             cache = Cache(held, slots_BW)
@@ -206,9 +212,8 @@ class Decoder:
         table, bias = model.output_weights(runtime)
         to_logits = few_rows.product if few_rows.applies(runtime) else logits
         table = runtime.constrain(table, "vocab", None)
-        return runtime.constrain(
-            to_logits(model.decoder.finish(x_BWD), table, bias), "rows"
-        ), caches
+        x_BWD = model.for_logits(model.decoder.finish(x_BWD, runtime))
+        return runtime.constrain(to_logits(x_BWD, table, bias), "rows"), caches
 
     def _top_k(self, x: jax.Array, k: int) -> Sequence[jax.Array]:
         """Left to itself, the compiler gathers every row's logits onto every device for a top-k."""

@@ -11,6 +11,7 @@ def log_probabilities(
     logits_V: jax.Array,
     tokens_L: jax.Array,
     position: jax.Array,
+    input_length: jax.Array,
     settings: Settings,
     ids: IdLayout,
     start_id: int,
@@ -30,26 +31,23 @@ def log_probabilities(
         next_V = jax.nn.log_softmax(penalized(logits_V))
 
     ids_V, length, size = jnp.arange(len(next_V)), position + 1, settings.no_repeat_ngram_size
-    allowed_V = (ids_V >= ids.first_written) | ((ids_V == END_ID) & (length >= settings.min_length))
-    if size == 1:
-        allowed_V &= ids_V != start_id
+    may_end = length >= jnp.minimum(settings.min_length, input_length + settings.beyond_input)
+    allowed_V = (ids_V >= ids.first_written) | ((ids_V == END_ID) & may_end)
     next_V = jnp.where(allowed_V, next_V, -jnp.inf)
 
     ends = settings.force_end & (length == settings.max_length)
     is_forced = ends | (settings.force_start & (length == 1))
     forced = jnp.where(ends, END_ID, next(iter(ids.opening), PAD_ID))
     next_V = jnp.where(is_forced, jnp.where(ids_V == forced, 0, -jnp.inf), next_V)
-    if 0 < size < settings.max_length:
-        repeats_S = jnp.where(is_forced, PAD_ID, _repeats(tokens_L, position, size))
-        next_V = next_V.at[repeats_S].set(-jnp.inf)
+    if 0 < size <= settings.max_length:
+        # Transformers counts the start token too.
+        repeats_S = _repeats(jnp.append(start_id, tokens_L), length, size)
+        next_V = next_V.at[jnp.where(is_forced, PAD_ID, repeats_S)].set(-jnp.inf)
     return next_V
 
 
 def _repeats(tokens_L: jax.Array, position: jax.Array, size: int) -> jax.Array:
-    """Each n-gram's last token if the beam now ends with its other tokens, else the pad id.
-
-    Transformers counts the start token too. As nothing follows it again, only unigrams notice.
-    """
+    """Each n-gram's last token if the beam now ends with its other tokens, else the pad id."""
     starts_S, offsets = jnp.arange(len(tokens_L) - size + 1), jnp.arange(size - 1)
     tail = tokens_L[jnp.maximum(position - size + 1, 0) + offsets]
     matches_S = (tokens_L[starts_S[:, None] + offsets] == tail).all(-1)

@@ -32,6 +32,7 @@ class Settings:
     diversity: Any
     alpha: Any
     min_length: Any
+    beyond_input: Any  # By how much min_length may exceed the length of a document's input.
     force_start: Any
     force_end: Any
     stops_early: Any
@@ -39,7 +40,9 @@ class Settings:
     seed: Any
 
     @classmethod
-    def of(cls, config: DecodingConfig, n_best: int = 1) -> Self:
+    def of(cls, config: DecodingConfig, n_best: int = 1, prefix_length: int | None = None) -> Self:
+        """With the ids of the inputs' prefix counted, min_length gives way to a short document."""
+
         def unless(number: float, off: float) -> np.float32 | None:
             return None if number == off else np.float32(min(max(number, 1e-30), 1e30))
 
@@ -58,6 +61,7 @@ class Settings:
             diversity=unless(config.diversity, 0),
             alpha=np.float32(config.alpha),
             min_length=np.int32(config.min_length),
+            beyond_input=np.int32(config.min_length if prefix_length is None else -prefix_length),
             force_start=np.bool_(config.force_start),
             force_end=np.bool_(config.force_end),
             stops_early=np.bool_(not is_paper and config.early_stopping is True),

@@ -7,6 +7,9 @@ from pegasus_jax.model.family import Family
 from pegasus_jax.model.parts.positions import LearnedPositions
 
 _PEGASUS = pegasus.FAMILY.transformers
+_TENSOR_NAMES = pegasus.TENSOR_NAMES._replace(lacked_positions=0).with_names(
+    {"embedding_norm": "model.{stack}.layernorm_embedding"}
+)
 
 FAMILY = Family(
     title="BART",
@@ -19,7 +22,7 @@ FAMILY = Family(
         "start_token": "end",
         "attention_bias": True,  # They are trained, even if they start at zero.
     },
-    vocabulary="bart",
+    vocabularies=("bart",),
     is_implied_by=lambda model: model.norm == "after" and model.learned_positions > 0,
     transformers=replace(
         _PEGASUS,
@@ -33,23 +36,14 @@ FAMILY = Family(
             "do_blenderbot_90_layernorm": False,
         },
         limits={
+            **pegasus.USUAL_LIMITS,
             "block_size": [0],
             "norm": ["after"],
-            "start_token": ["end"],
             "position_frequencies": ["transformers"],  # All that learned positions allow.
         },
-        tensor_names=_PEGASUS.tensor_names._replace(
-            names={
-                **_PEGASUS.tensor_names.names,
-                "embedding_norm": "model.{stack}.layernorm_embedding",
-            }
-        ),
-        token_ids={
-            "bos_token_id": 0,
-            "pad_token_id": 1,
-            "eos_token_id": 2,
-            "decoder_start_token_id": 2,
-        },
+        tensor_names=lambda model: _TENSOR_NAMES,
+        unread_tensors=("model.encoder.version", "model.decoder.version"),  # From fairseq.
+        token_ids={"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2},
         never_generated=(1,),
         first_ids=(1, 2, 0),  # Pad, end and <s>.
     ),

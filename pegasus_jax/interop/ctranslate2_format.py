@@ -43,7 +43,9 @@ def convert(source: Path, out: Path, about: Description, dtype: str) -> None:
     config = json.loads((out / CONFIG_FILE).read_bytes())
     config["layer_norm_epsilon"] = about.model.layer_norm_epsilon  # Lost on the way here.
     tokens = json.loads((out / "shared_vocabulary.json").read_bytes())
-    options = _options(json.loads((source / GENERATION_FILE).read_bytes()), tokens, about)
+    generation = json.loads((source / GENERATION_FILE).read_bytes())
+    config["decoder_start_token"] = tokens[generation["decoder_start_token_id"]]
+    options = _options(generation, tokens, about)
     for name, content in ((CONFIG_FILE, config), (OPTIONS_FILE, options)):
         (out / name).write_text(json.dumps(content, indent=2) + "\n")
 

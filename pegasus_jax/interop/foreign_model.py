@@ -25,6 +25,8 @@ _UNSTATED: dict[str, Any] = {
     "decoding": DecodingConfig(),
     "decoder_trained": True,
 }
+MOST_SPARE_ROWS = 1024  # They round an embedding up. More are a sign of another vocabulary.
+ID_TABLES = "embedding", "decoder_embedding", "output_embedding"
 
 Shape = tuple[int, ...]
 
@@ -51,6 +53,7 @@ class Place(NamedTuple):
     stacked: bool = False
     transposed: bool = False
     first_ids: tuple[int, ...] = ()  # Where our first ids are, if it has an entry for each id.
+    lacked_rows: int = 0  # Unused ones, with which ours begins.
 
 
 TensorMap = dict[str, Place]  # By our names, as in encoder/layers/feed_forward/expand/kernel.
@@ -65,16 +68,20 @@ def places_of(
         own = name.removeprefix(f"{stack}/").removeprefix("layers/")
         part, _, kind = own.rpartition("/")
         endings = theirs.norm_endings if part.endswith("norm") else theirs.dense_endings
-        template = theirs.names[part] + endings[kind] if part else theirs.names[own]
+        template = theirs.names.get(f"{stack}/{part or own}") or theirs.names[part or own]
+        template += endings[kind] if part else ""
         stacked, transposed = "/layers/" in name, theirs.transposed and kind == "kernel"
         layers = range(weight.shape[0] if stacked else 1)
         shape = (1, *weight.shape) if name == "logit_bias" else weight.shape[stacked:]
+        lacked = theirs.lacked_positions if own == "positions" and model.learned_positions else 0
+        shape = (shape[0] - lacked, *shape[1:])
         places[name] = Place(
             tuple(template.format(stack=stack, index=index) for index in layers),
             shape[::-1] if transposed else shape,
             stacked,
             transposed,
-            first_ids if name in ("embedding", "logit_bias") else (),
+            first_ids if name in (*ID_TABLES, "logit_bias") else (),
+            lacked,
         )
     return places
 
@@ -99,12 +106,13 @@ def foreign_checkpoint(
     return Checkpoint(folder.path, about, checksums, read_weight)
 
 
-def check_vocabulary(vocabulary: Vocabulary, model: ModelConfig) -> None:
+def check_vocabulary(
+    vocabulary: Vocabulary, model: ModelConfig, spare: int = MOST_SPARE_ROWS
+) -> None:
     require(
-        vocabulary.size == model.vocab_size,
+        0 <= model.vocab_size - vocabulary.size <= spare,
         f"Its vocab_size is {model.vocab_size:,}, but its vocabulary has {vocabulary.size:,} ids. "
-        "Check that the vocabulary is this model's, or resize the embeddings to it. Spare rows "
-        "cannot come along, nor can tokens that were added to a PEGASUS tokenizer.",
+        "Check that the vocabulary is this model's, or resize the embeddings to it.",
     )
 
 
@@ -150,7 +158,7 @@ def gather_weight(place: Place, tensors: Tensors) -> np.ndarray:
     if not place.stacked:
         weight = weight[0].squeeze()  # A vector may be stored as a matrix of one row.
     weight[: len(place.first_ids)] = weight[list(place.first_ids)]
-    return weight
+    return np.pad(weight, [(place.lacked_rows, 0), (0, 0)]) if place.lacked_rows else weight
 
 
 def scatter_weight(place: Place, weight: np.ndarray) -> dict[str, np.ndarray]:
@@ -158,7 +166,7 @@ def scatter_weight(place: Place, weight: np.ndarray) -> dict[str, np.ndarray]:
     if place.first_ids:
         ours, weight = weight, weight.copy()
         weight[list(place.first_ids)] = ours[: len(place.first_ids)]
-    layers = weight if place.stacked else [weight.reshape(place.shape)]
+    layers = weight if place.stacked else [weight[place.lacked_rows :].reshape(place.shape)]
     return {
         name: layer.T if place.transposed else layer
         for name, layer in zip(place.names, layers, strict=True)

@@ -77,7 +77,7 @@ def open_tensorflow(folder: Folder, stem: str) -> Checkpoint:
     model = _model_of(tensors)
     places = places_of(model, _NAMES)
     check_tensors(places, tensors)
-    check_vocabulary(vocabulary, model)
+    check_vocabulary(vocabulary, model, spare=0)
     origin: dict[str, Any] = {"source_format": "TensorFlow", "init_from": str(folder.path / stem)}
     origin |= {"steps": int(np.asarray(step))} if step else {}
     return foreign_checkpoint(

@@ -8,6 +8,7 @@ from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from pegasus_jax.errors import UserError, require, some_of
+from pegasus_jax.interop.bart_tokenizer import read_bart_tokenizer
 from pegasus_jax.interop.folders import Folder
 from pegasus_jax.text.ids import END_ID, PEGASUS_IDS
 from pegasus_jax.text.vocabulary import (
@@ -25,6 +26,15 @@ _OFFSET, _UNKNOWN_ID = PEGASUS_IDS.piece_offset, PEGASUS_IDS.unknown
 _MASKS = ("<mask_1>", "<mask_2>")
 _RESERVED = tuple(f"<unk_{number}>" for number in range(2, _OFFSET))
 _HIDDEN_NEWLINE = "\ufdd0"  # Unicode keeps it for a program's own use, and no rule changes it.
+
+
+def read_vocabulary(
+    folder: Folder, settings: dict[str, Any], kinds: tuple[str, ...], rows: int
+) -> Vocabulary:
+    """Of one of these kinds. `rows` are those of the model's embedding."""
+    if "bart" in kinds:
+        return read_bart_tokenizer(folder, settings, rows)
+    return read_tokenizer(folder, settings)
 
 
 def read_tokenizer(folder: Folder, settings: dict[str, Any]) -> Vocabulary:

@@ -2,31 +2,31 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import logging
-from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
 
 from pegasus_jax.checkpoints.checkpoint import Checkpoint, Description
 from pegasus_jax.decoding.config import is_whole
 from pegasus_jax.errors import UserError, require
-from pegasus_jax.interop.bart_tokenizer import read_bart_tokenizer
 from pegasus_jax.interop.folders import CONFIG_FILE, Folder
 from pegasus_jax.interop.foreign_model import (
     TARGET_LENGTH,
-    Tensors,
     check_vocabulary,
     foreign_checkpoint,
 )
-from pegasus_jax.interop.generation import GENERATION_FILE, read_generation
-from pegasus_jax.interop.tokenizer_files import SETTINGS_FILE, read_tokenizer
-from pegasus_jax.interop.transformers_weights import check_limits, read_tensors
+from pegasus_jax.interop.generation import (
+    GENERATION_FILE,
+    generation_settings,
+    read_generation,
+    token_ids,
+)
+from pegasus_jax.interop.tokenizer_files import SETTINGS_FILE, read_vocabulary
+from pegasus_jax.interop.transformers_weights import check_limits, decoder_digest, read_tensors
 from pegasus_jax.interop.weight_files import read_weight_files
-from pegasus_jax.model.config import ModelConfig
-from pegasus_jax.model.family import family_named, family_names, pattern_of
+from pegasus_jax.model.config import MAX_LENGTH, ModelConfig
+from pegasus_jax.model.family import Config, biases_scores, family_named, family_names, pattern_of
 from pegasus_jax.store import formats
+from pegasus_jax.text.ids import END_ID, PAD_ID
 from pegasus_jax.text.words import language_code
 
 log = logging.getLogger(__name__)
@@ -35,32 +35,27 @@ log = logging.getLogger(__name__)
 OWN_KEY = "pegasus_jax"
 # After MLM alone, the decoder's digest. A mere flag would outlive fine-tuning in Transformers.
 UNTRAINED_KEY = "untrained_decoder"
-EPSILON = 1e-5  # PyTorch's, for which Transformers has no setting in these families.
-_TOKENIZER_READERS = {  # By the kind of vocabulary.
-    "pegasus": lambda folder, settings, rows: read_tokenizer(folder, settings),
-    "bart": read_bart_tokenizer,
-}
+EPSILON = 1e-5  # PyTorch's, for the classes that have no setting for it.
 _MOST_LAYERS, _LONGEST_SUMMARY = 1000, 2048
 
 
 def open_transformers(folder: Folder) -> Checkpoint:
     """Whatever the small files can refuse is refused before the weights are downloaded."""
-    config = folder.read_json(CONFIG_FILE) or {}
-    sizes = _read_config(config)
-    family = family_named(sizes.family)
-    positions = _size({**family.transformers.defaults, **config}, "max_position_embeddings")
-    own = own_facts(config, CONFIG_FILE)
-    generation = folder.read_json(GENERATION_FILE)
-    if generation is None:  # The released models keep these settings in their config.
-        decoding = read_generation(config, CONFIG_FILE, family.transformers)
-    else:
-        decoding = read_generation(generation, GENERATION_FILE, family.transformers)
+    stated = folder.read_json(CONFIG_FILE) or {}
+    name, own = _family_of(stated), own_facts(stated, CONFIG_FILE)
+    family = family_named(name)
+    config = {**family.transformers.defaults, **family.transformers.completed(stated)}
+    settings = generation_settings(config, folder.read_json(GENERATION_FILE))
+    decoding, unfollowed = read_generation(settings, family.transformers)
+    sizes = _with_start(_read_config(config, name), settings)
+    positions = _size(config, "max_position_embeddings")
     tokenizer = folder.read_json(SETTINGS_FILE) or {}
-    vocabulary = _TOKENIZER_READERS[family.vocabulary](folder, tokenizer, sizes.vocab_size)
+    vocabulary = read_vocabulary(folder, tokenizer, family.vocabularies, sizes.vocab_size)
     check_vocabulary(vocabulary, sizes)
 
-    tensors, files = read_weight_files(folder)
-    model, places = read_tensors(tensors, sizes)
+    stored, files = read_weight_files(folder)
+    model, tensors, places = read_tensors(stored, sizes)
+    most = model.within_positions(MAX_LENGTH if biases_scores(model) else positions)
     longest_input: Any = tokenizer.get("model_max_length")
     if pattern_of(model).is_local and not own:
         # Such a model may keep its dense parent's tokenizer, and give its inputs' max_length.
@@ -84,17 +79,14 @@ def open_transformers(folder: Folder) -> Checkpoint:
         decoding=decoding,
         language=language_code(own.get("language", "en")),
         fields=tuple(own.get("fields", ("", ""))),
-        input_length=min(longest_input, positions) if is_whole(longest_input, 2) else positions,
-        target_length=own.get("target_length", min(longest_target, positions)),
-        decoder_trained=UNTRAINED_KEY not in own or own[UNTRAINED_KEY] != decoder_digest(tensors),
+        input_length=longest_input if is_whole(longest_input, 2, most) else min(positions, most),
+        target_length=own.get("target_length", min(longest_target, most)),
+        decoder_trained=UNTRAINED_KEY not in own
+        or own[UNTRAINED_KEY] != decoder_digest(tensors, model),
+        prefix=_prefix(settings),
+        truncation_side="left" if tokenizer.get("truncation_side") == "left" else "right",
+        unfollowed={name: f"Cannot use {folder.path}. {why}" for name, why in unfollowed.items()},
     )
-
-
-def decoder_digest(tensors: Tensors) -> str:
-    sha = hashlib.sha256()
-    for name in sorted(name for name in tensors if name.startswith("model.decoder.layers.")):
-        sha.update(np.asarray(tensors[name], np.float32).tobytes())
-    return sha.hexdigest()
 
 
 def facts_to_keep(about: Description) -> dict[str, Any]:
@@ -116,24 +108,53 @@ def own_facts(config: dict[str, Any], file: str) -> dict[str, Any]:
     raise UserError(f"The key {OWN_KEY} of its {file} is not as export wrote it. Remove that key.")
 
 
-def _read_config(config: Mapping[str, Any]) -> ModelConfig:
-    """The sizes. Only the tensors show whether there are biases, and which conventions hold."""
-    name = config.get("model_type")
+def _family_of(config: Config) -> str:
+    families = {
+        model_type: name
+        for name in family_names()
+        for model_type in (name, *family_named(name).transformers.other_types)
+    }
+    model_type = config.get("model_type")
     require(
-        name in family_names(),
-        f"Its config.json has the model_type {name!r}, and only "
-        f"{' or '.join(map(repr, family_names()))} can be read. Name such a model, as "
+        isinstance(model_type, str) and model_type in families,
+        f"Its config.json has the model_type {model_type!r}, and only "
+        f"{' or '.join(map(repr, families))} can be read. Name such a model, as "
         "facebook/bart-large-cnn is.",
     )
-    family = family_named(str(name))
+    return families[str(model_type)]
+
+
+def _prefix(settings: dict[str, tuple[Any, str]]) -> str:
+    prefix, file = settings.get("prefix", ("", ""))
+    require(isinstance(prefix, str), f"Its {file} sets prefix to {prefix!r}. Set it to text.")
+    return prefix if prefix.strip() else ""  # BART's lone space was for a tokenizer of that time.
+
+
+def _with_start(model: ModelConfig, settings: dict[str, tuple[Any, str]]) -> ModelConfig:
+    """The id from which Transformers generates, if the model names one."""
+    if "decoder_start_token_id" not in settings:
+        return model
+    start, file = settings["decoder_start_token_id"]
+    require(
+        is_whole(start, 0, model.vocab_size - 1),
+        f"Its {file} sets decoder_start_token_id to {start!r}. Set it to one id of its vocabulary.",
+    )
+    start = family_named(model.family).transformers.our_id(start)
+    named: dict[int, Any] = {PAD_ID: "embedding", END_ID: "end"}
+    return dataclasses.replace(model, start_token=named.get(start, start))
+
+
+def _read_config(config: Config, name: str) -> ModelConfig:
+    """The sizes. Only the tensors show whether there are biases, and which conventions hold."""
+    family = family_named(name)
     theirs = family.transformers
     require(
         not config.get("quantization_config"),
         "Its config.json has a quantization_config. Use the model from before it was quantized.",
     )
     fixed = {key: (value,) for key, value in {**theirs.token_ids, **theirs.fixed}.items()}
-    given = {key: value for key, (value,) in fixed.items()} | {**theirs.defaults, **config}
-    for key, able in (fixed | {key: able for key, (_, able) in theirs.choices.items()}).items():
+    given = {key: value for key, (value,) in fixed.items()} | {**config}
+    for key, able in (fixed | {key: (*able,) for key, (_, able) in theirs.choices.items()}).items():
         names = " or ".join(map(repr, able))
         require(
             given[key] in able or (key in fixed and given[key] == [*able]),
@@ -152,16 +173,23 @@ def _read_config(config: Mapping[str, Any]) -> ModelConfig:
             not key.endswith("layers") or size <= _MOST_LAYERS,
             f"Its {key} is {size:,}, and at most {_MOST_LAYERS:,} are read. Mend its config.json.",
         )
-    chosen = {ours: able[able.index(given[key])] for key, (ours, able) in theirs.choices.items()}
-    settings = {**family.defaults, **chosen, **sizes}
-    return ModelConfig(**settings, family=str(name), layer_norm_epsilon=EPSILON)
+    chosen = {ours: able[given[key]] for key, (ours, able) in theirs.choices.items()}
+    epsilon = given[theirs.epsilon_key] if theirs.epsilon_key else EPSILON
+    require(
+        type(epsilon) is float and 0 < epsilon < 1,
+        f"Its {theirs.epsilon_key} is {epsilon!r}, not a small number. Mend its config.json.",
+    )
+    if "head_width" in sizes and sizes["head_width"] * sizes["heads"] == sizes["hidden_size"]:
+        sizes["head_width"] = 0  # As a run that leaves it out has it.
+    settings = {**family.defaults, **chosen, **sizes, "layer_norm_epsilon": epsilon}
+    return ModelConfig(**settings, family=name)
 
 
 def check_exportable(about: Description) -> None:
     family, vocabulary = family_named(about.model.family), about.vocabulary
     check_limits(about.model)
     require(
-        vocabulary.kind == family.vocabulary,
+        vocabulary.kind in family.vocabularies,
         f"This model has {family.title}'s layers but another family's {vocabulary.file_name}, so "
         f"it could not be imported again. Use it with pegasus-jax, or train one with "
         f"{family.title}'s kind of vocabulary.",
@@ -170,22 +198,26 @@ def check_exportable(about: Description) -> None:
 
 def write_config(model: ModelConfig, positions: int) -> dict[str, Any]:
     theirs = family_named(model.family).transformers
+    sizes = vars(model) | {"head_width": model.head_size}
     return {
         "model_type": model.family,
         "architectures": [theirs.architecture],
         "is_encoder_decoder": True,
         "dtype": "float32",
-        "max_position_embeddings": positions,  # Unless they are learned, and so one of the sizes.
-        **{key: getattr(model, ours) for key, ours in theirs.sizes.items()},
-        **{key: getattr(model, ours) for key, (ours, _) in theirs.choices.items()},
+        "max_position_embeddings": model.learned_positions or positions,
+        **{key: sizes[ours] for key, ours in theirs.sizes.items()},
+        **{
+            key: next(their for their, our in able.items() if our == sizes[ours])
+            for key, (ours, able) in theirs.choices.items()
+        },
+        **({theirs.epsilon_key: model.layer_norm_epsilon} if theirs.epsilon_key else {}),
         **theirs.fixed,
-        "tie_word_embeddings": model.start_token != "zero",
-        **dict.fromkeys(("dropout", "attention_dropout", "activation_dropout"), 0.1),
-        **theirs.token_ids,
+        **theirs.written(model),
+        **token_ids(model),
     }
 
 
-def _size(config: Mapping[str, Any], key: str) -> int:
+def _size(config: Config, key: str) -> int:
     size = config[key]
     require(
         type(size) is int and size >= 1,

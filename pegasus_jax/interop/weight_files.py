@@ -41,9 +41,7 @@ def read_weight_files(folder: Folder) -> tuple[dict[str, StoredTensor], list[str
     for whole, read in ((SAFETENSORS_FILE, read_safetensors), (_PYTORCH_FILE, read_pytorch)):
         if files := [whole] if folder.find(whole) else _shards(folder, f"{whole}.index.json"):
             tensors = {
-                _full_name(name): tensor
-                for file in files
-                for name, tensor in read(folder.get(file)).items()
+                name: tensor for file in files for name, tensor in read(folder.get(file)).items()
             }
             return tensors, files
     raise UserError(
@@ -60,11 +58,6 @@ def _shards(folder: Folder, index_file: str) -> list[str]:
     if not isinstance(files, dict):
         raise UserError(f"{index_file} has no weight_map. Copy it again.")
     return sorted(set(map(str, files.values())))
-
-
-def _full_name(name: str) -> str:
-    """PegasusModel, which has no head, saves its tensors without the prefix."""
-    return f"model.{name}" if name.startswith(("shared.", "encoder.", "decoder.")) else name
 
 
 def read_safetensors(file: Path) -> dict[str, StoredTensor]:

@@ -33,11 +33,10 @@ from pegasus_jax.interop.transformers_format import (
     OWN_KEY,
     UNTRAINED_KEY,
     check_exportable,
-    decoder_digest,
     facts_to_keep,
     write_config,
 )
-from pegasus_jax.interop.transformers_weights import write_tensors
+from pegasus_jax.interop.transformers_weights import decoder_digest, write_tensors
 from pegasus_jax.interop.weight_files import SAFETENSORS_FILE
 from pegasus_jax.loading.opening import open_checkpoint, open_on_all_hosts
 from pegasus_jax.loading.weights import load_base, load_weights, one_device, with_base_held
@@ -122,8 +121,7 @@ def export_for_ctranslate2(name: paths.PathLike, out: paths.Path, dtype: str) ->
 def _write_transformers(source: Checkpoint, out: paths.Path, dtype: str) -> None:
     about = source.about
     check_exportable(about)
-    theirs = family_named(about.model.family).transformers
-    generation = write_generation(about.decoding, about.target_length, theirs)
+    generation = write_generation(about.decoding_with({}), about.target_length, about.model)
     imported = [stage.get("positions", 0) for stage in about.origin]
     positions = max(about.input_length, about.target_length, generation["max_length"], *imported)
     files = write_tokenizer(about.vocabulary, about.input_length)
@@ -136,8 +134,10 @@ def _write_transformers(source: Checkpoint, out: paths.Path, dtype: str) -> None
 
     own = facts_to_keep(about)
     if not about.decoder_trained:
-        own[UNTRAINED_KEY] = decoder_digest(tensors)
+        own[UNTRAINED_KEY] = decoder_digest(tensors, about.model)
     config = write_config(about.model, positions) | {"dtype": dtype, OWN_KEY: own}
+    if about.prefix:
+        config["task_specific_params"] = {"summarization": {"prefix": about.prefix}}
     # The config comes last, so that an export that was cut short does not load.
     for file, content in ((GENERATION_FILE, generation), (CONFIG_FILE, config)):
         files[file] = json.dumps(content, indent=2).encode() + b"\n"
@@ -170,13 +170,15 @@ def _filling(out: paths.Path, names: list[str]) -> Iterator[None]:
 
 def _model_caveats(about: Description) -> list[str]:
     model, decoding = about.model, about.decoding
+    has_epsilon = family_named(model.family).transformers.epsilon_key
     caveats = {
+        f"Put {about.prefix!r} before each document: generate() does not.": bool(about.prefix),
         f"Transformers has no length penalty like the paper's, ((5 + length) / 6)^{decoding.alpha}"
         ". Its beam search divides by length^length_penalty, and may choose other summaries. "
         "--length-penalty transformers does the same here.": decoding.length_penalty == "paper",
         f"Transformers' LayerNorm epsilon is always {EPSILON}, and this model's is "
         f"{model.layer_norm_epsilon}, so the logits differ a little.": (
-            model.layer_norm_epsilon != EPSILON
+            model.layer_norm_epsilon != EPSILON and not has_epsilon
         ),
         "This model's decoder starts from a zero vector. For that its embeddings are exported "
         "untied, and training in Transformers would move them apart.": model.start_token == "zero",

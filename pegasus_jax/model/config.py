@@ -8,14 +8,16 @@ from pegasus_jax.text.ids import END_ID, PAD_ID
 
 PositionFrequencies = Literal["transformers", "tensorflow"]
 StartToken = Literal["embedding", "zero", "end"]  # The pad id's embedding, zeros, the end id's.
+# One table for all; another for the logits; or one each for encoder, decoder and logits.
+Embeddings = Literal["shared", "own_output", "separate"]
 NormPlace = Literal["before", "after"]
-Activation = Literal["relu", "gelu"]
+Activation = Literal["relu", "gelu", "gated_gelu"]
 AttentionKernel = Literal["auto", "reference", "plain", "splash", "cudnn"]
 Remat = Literal["auto", "none", "save_matmuls", "save_attention", "full"]
 
 MAX_LENGTH = 16_384
 LONG_DOCUMENTS = f"To read up to {MAX_LENGTH:,} tokens, see docs/long.md."
-_HIGHEST_RANK = 4096
+_HIGHEST_RANK, _MOST_BUCKETS = 4096, 1024
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class ModelConfig:
     attention_bias: bool = False
     logit_bias: bool = False
     position_frequencies: PositionFrequencies = "transformers"
-    start_token: StartToken = "embedding"
+    start_token: StartToken | int = "embedding"  # A number: that id's embedding.
     layer_norm_epsilon: float = 1e-5
     # Before each sublayer and at a stack's end; or after each sublayer and on the embeddings.
     norm: NormPlace = "before"
@@ -42,6 +44,12 @@ class ModelConfig:
     block_size: int = 0  # 0: to the whole document.
     global_tokens: int = 0
     stagger_blocks: bool = True  # Every second layer moves the blocks by half of one.
+    head_width: int = 0  # 0: the hidden size over the heads.
+    # Positions as a learned bias on attention's scores: one number for each bucket of distances.
+    position_buckets: int = 0  # 0: positions are added to the embeddings.
+    position_reach: int = 128  # Tokens further apart share one bucket.
+    embeddings: Embeddings = "shared"
+    scale_output: bool = False  # The last states are divided by the root of the hidden size.
     family: str = "pegasus"  # The name of a file in families/.
 
     def __post_init__(self) -> None:
@@ -54,30 +62,65 @@ class ModelConfig:
             "cosines. Set it to an even number, 4 or more.",
         )
         require(
-            self.hidden_size % self.heads == 0,
+            self.head_width > 0 or self.hidden_size % self.heads == 0,
             f"Model.heads ({self.heads}) does not divide Model.hidden_size ({self.hidden_size}). "
             "Change one so that it does.",
+        )
+        require(
+            self.head_width >= 0,
+            f"Model.head_width is {self.head_width}. Set it above 0, or to 0 for the hidden size "
+            "over the heads.",
         )
         require(
             self.layer_norm_epsilon > 0,
             f"Model.layer_norm_epsilon is {self.layer_norm_epsilon}. Set it above 0, as in 1e-5.",
         )
+        if isinstance(self.start_token, str):
+            _require_choice("Model.start_token", self.start_token, get_args(StartToken))
+        require(
+            0 <= self.start_id < self.vocab_size,
+            f"Model.start_token is {self.start_token}. Give an id below {self.vocab_size:,}.",
+        )
+        _require_choice("Model.norm", self.norm, get_args(NormPlace))
+        _require_choice("Model.activation", self.activation, get_args(Activation))
+        _require_choice("Model.embeddings", self.embeddings, get_args(Embeddings))
+        self._check_positions()
+        self._check_blocks()
+
+    def _check_positions(self) -> None:
         _require_choice(
             "Model.position_frequencies", self.position_frequencies, get_args(PositionFrequencies)
         )
-        _require_choice("Model.start_token", self.start_token, get_args(StartToken))
-        _require_choice("Model.norm", self.norm, get_args(NormPlace))
-        _require_choice("Model.activation", self.activation, get_args(Activation))
+        learned, buckets, reach = self.learned_positions, self.position_buckets, self.position_reach
         require(
-            self.learned_positions >= 0,
-            f"Model.learned_positions is {self.learned_positions}. Set it to the longest "
-            "sequence, or to 0 for sinusoids.",
+            learned >= 0,
+            f"Model.learned_positions is {learned}. Set it to the longest sequence, or to 0 for "
+            "sinusoids.",
         )
         require(
-            not self.learned_positions or self.position_frequencies == "transformers",
+            not (learned or buckets) or self.position_frequencies == "transformers",
             "Model.position_frequencies applies only to sinusoids. Leave it out, or set "
-            "Model.learned_positions to 0.",
+            "Model.learned_positions and Model.position_buckets to 0.",
         )
+        require(
+            buckets > 0 or (buckets, reach) == (0, ModelConfig.position_reach),
+            "Model.position_reach applies only to positions in buckets. Set "
+            "Model.position_buckets above 0, or leave out both.",
+        )
+        require(
+            not buckets or (4 <= buckets <= _MOST_BUCKETS and buckets // 2 < reach <= MAX_LENGTH),
+            f"Model.position_buckets is {buckets}, and Model.position_reach {reach}. Give 4 to "
+            f"{_MOST_BUCKETS:,} buckets, and a reach above half their number, up to "
+            f"{MAX_LENGTH:,}. T5 has 32 and 128.",
+        )
+        require(
+            not buckets or not (learned or self.block_size),
+            "This model's positions are a bias on attention (Model.position_buckets), which goes "
+            "with neither Model.learned_positions nor attention in blocks (--model long). Leave "
+            "those out: it reads any --input-length as it is.",
+        )
+
+    def _check_blocks(self) -> None:
         for name in ("block_size", "global_tokens"):
             size = getattr(self, name)
             require(
@@ -96,11 +139,13 @@ class ModelConfig:
 
     @property
     def head_size(self) -> int:
-        return self.hidden_size // self.heads
+        return self.head_width or self.hidden_size // self.heads
 
     @property
     def start_id(self) -> int:
         """What the decoder takes for the token before the first."""
+        if isinstance(self.start_token, int):
+            return self.start_token
         return END_ID if self.start_token == "end" else PAD_ID
 
     def within_positions(self, length: int) -> int:

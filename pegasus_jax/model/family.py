@@ -4,27 +4,33 @@ import dataclasses
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
 from pegasus_jax import families
 from pegasus_jax.errors import require, suggest
 from pegasus_jax.model.config import ModelConfig
+from pegasus_jax.model.parts import Parts
 from pegasus_jax.model.parts.patterns import Pattern
-from pegasus_jax.model.transformer import Parts
 
 ANY_SIZE = range(1, 1 << 31)
+Config = Mapping[str, Any]  # Transformers' config.json.
 
 
 class TensorNames(NamedTuple):
     """What a format calls our weights. Their shapes follow from the parts."""
 
-    # By our name, less its stack. {stack} is encoder or decoder, and {index} counts the layers.
+    # By our name, with its stack or without. {stack} is encoder or decoder, and {index} counts
+    # the layers. In Transformers, "shared" stands in for the tables of ids that a file lacks.
     names: Mapping[str, str]
     # For a norm's or a projection's name: what follows it, by the kind of weight.
     norm_endings: Mapping[str, str]
     dense_endings: Mapping[str, str]
     transposed: bool = False  # Whether a kernel has its outputs first.
+    lacked_positions: int = 0  # How many of the unused rows before ours its table is without.
+
+    def with_names(self, more: Mapping[str, str]) -> "TensorNames":
+        return self._replace(names={**self.names, **more})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,15 +39,29 @@ class TransformersClass:
 
     architecture: str
     sizes: Mapping[str, str]  # The keys of config.json that give a `Model` setting.
-    choices: Mapping[str, tuple[str, tuple[Any, ...]]]  # Those that choose among its values.
+    # Those that choose among its values: the setting, and our value for each of theirs.
+    choices: Mapping[str, tuple[str, Mapping[Any, Any]]]
     defaults: Mapping[str, Any]  # What Transformers takes where a key is left out.
     fixed: Mapping[str, Any]  # Keys that can have only one value here.
-    limits: Mapping[str, Sequence[Any]]  # The `Model` settings that it cannot follow freely.
-    tensor_names: TensorNames
+    limits: Mapping[str, Container[Any]]  # The `Model` settings that it cannot follow freely.
+    tensor_names: Callable[[ModelConfig], TensorNames]
     token_ids: Mapping[str, int]  # In both config.json and the generation settings.
     never_generated: tuple[int, ...]
+    written: Callable[[ModelConfig], Config]  # The other keys that export writes.
+    # A config.json with the keys that Transformers derives from others.
+    completed: Callable[[Config], Config] = lambda config: config
+    epsilon_key: str | None = None  # Of its norms. Without one, it is PyTorch's.
+    other_types: tuple[str, ...] = ()  # Further values of model_type that compute the same.
+    unread_tensors: tuple[str, ...] = ()  # That released files hold, and Transformers passes over.
+    ties_stacks: bool = False  # Whether both take the shared table, even if the logits do not.
     first_ids: tuple[int, ...] = ()  # Its ids for our 0, 1 and so on, where they differ.
     has_ctranslate2: bool = True  # Whether that library's converter knows it.
+
+    def their_id(self, ours: int) -> int:
+        return self.first_ids[ours] if ours < len(self.first_ids) else ours
+
+    def our_id(self, theirs: int) -> int:
+        return self.first_ids.index(theirs) if theirs in self.first_ids else theirs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +69,7 @@ class Family:
     title: str
     parts: Parts
     defaults: Mapping[str, Any]  # Of the `Model` settings, where they are not ModelConfig's.
-    vocabulary: str  # The `kind` of Vocabulary that its released models have.
+    vocabularies: tuple[str, ...]  # The kinds that suit its ids in Transformers, its own first.
     transformers: TransformersClass
     # Settings that name no family are a PEGASUS's, unless this holds for them.
     is_implied_by: Callable[[ModelConfig], bool] = lambda model: False
@@ -70,3 +90,7 @@ def family_named(name: str) -> Family:
 
 def pattern_of(model: ModelConfig) -> Pattern:
     return family_named(model.family).parts.pattern(model)
+
+
+def biases_scores(model: ModelConfig) -> bool:
+    return family_named(model.family).parts.positions(model).biases_scores

@@ -72,7 +72,7 @@ def predicting_states(
     if "targets" in batch:
         targets = batch["targets"], batch["target_segments"], batch["target_positions"]
         states["targets"] = model.decode(*targets, encoded, input_segments, runtime)
-    return states
+    return {feature: model.for_logits(x_BTD) for feature, x_BTD in states.items()}
 
 
 def summed_losses(

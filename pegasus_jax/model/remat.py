@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from pegasus_jax.model.config import ModelConfig
-from pegasus_jax.model.family import pattern_of
+from pegasus_jax.model.family import biases_scores, pattern_of
 from pegasus_jax.model.runtime import Runtime
 from pegasus_jax.model.weights import count_parameters, projections, tokens_through
 from pegasus_jax.runtime.sharding import row_shards
@@ -55,3 +55,10 @@ def kept_values(
         "save_attention": attention,
         "full": layer_inputs,
     }
+
+
+def scores_held(model: ModelConfig, attention: str, rows: int, inputs: int) -> int:
+    """At once, on a TPU, each with its gradient. Splash never holds all of a row's."""
+    is_biased = biases_scores(model)  # The bias is as large as one row's scores.
+    held = is_biased + (rows if attention == "reference" else attention == "plain" or is_biased)
+    return held * model.heads * pattern_of(model).pairs(inputs)

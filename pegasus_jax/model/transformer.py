@@ -1,6 +1,6 @@
 """An encoder-decoder of the parts that it is given. Names and shapes are as in parts/."""
 
-import dataclasses
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -12,14 +12,12 @@ from flax import nnx
 from pegasus_jax.model.config import ModelConfig
 from pegasus_jax.model.gathering import copies_for_rows, declared_axes, narrowed
 from pegasus_jax.model.kernels.reference import ATTENTION_OUTPUT, SegmentMask
+from pegasus_jax.model.parts import Parts
 from pegasus_jax.model.parts.attention import Cache, CrossAttention, KeysValues, SelfAttention
-from pegasus_jax.model.parts.feed_forward import FeedForward
-from pegasus_jax.model.parts.norms import MakeNorm
-from pegasus_jax.model.parts.output import TiedOutput
-from pegasus_jax.model.parts.patterns import Attend, Pattern, masked
-from pegasus_jax.model.parts.positions import Positions
+from pegasus_jax.model.parts.patterns import Attend, masked
 from pegasus_jax.model.parts.projections import PROJECTED, table
 from pegasus_jax.model.runtime import Runtime
+from pegasus_jax.runtime.sharding import row_shards
 
 REMAT_POLICIES = {
     "save_matmuls": jax.checkpoint_policies.save_only_these_names(ATTENTION_OUTPUT, PROJECTED),
@@ -28,22 +26,11 @@ REMAT_POLICIES = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Parts:
-    """Each is made from the model's settings."""
-
-    norm: MakeNorm
-    positions: Callable[[ModelConfig], Positions]
-    pattern: Callable[[ModelConfig], Pattern]  # The encoder's.
-    feed_forward: Callable[[ModelConfig, MakeNorm, nnx.Rngs], FeedForward]
-    output: Callable[[ModelConfig], TiedOutput]
-
-
 class EncoderLayer(nnx.Module):
     def __init__(self, config: ModelConfig, parts: Parts, rngs: nnx.Rngs) -> None:
         global_tokens = parts.pattern(config).global_tokens
-        self.self_attention = SelfAttention(config, parts.norm, rngs, global_tokens)
-        self.feed_forward = parts.feed_forward(config, parts.norm, rngs)
+        self.self_attention = SelfAttention(config, parts, rngs, global_tokens)
+        self.feed_forward = parts.feed_forward(config, parts, rngs)
 
     def __call__(self, x_BTD: jax.Array, attend: Attend, runtime: Runtime) -> jax.Array:
         x_BTD, _ = self.self_attention(x_BTD, attend, runtime)
@@ -52,9 +39,9 @@ class EncoderLayer(nnx.Module):
 
 class DecoderLayer(nnx.Module):
     def __init__(self, config: ModelConfig, parts: Parts, rngs: nnx.Rngs) -> None:
-        self.self_attention = SelfAttention(config, parts.norm, rngs)
-        self.cross_attention = CrossAttention(config, parts.norm, rngs)
-        self.feed_forward = parts.feed_forward(config, parts.norm, rngs)
+        self.self_attention = SelfAttention(config, parts, rngs)
+        self.cross_attention = CrossAttention(config, parts, rngs)
+        self.feed_forward = parts.feed_forward(config, parts, rngs)
 
     def __call__(
         self,
@@ -81,6 +68,7 @@ class Stack(nnx.Module, Generic[Layer]):
     ) -> None:
         keys = jax.random.split(rngs.params(), depth)
         self.depth, self.placing = depth, parts.positions(config)
+        self.is_causal, self.drops_output = kind is DecoderLayer, parts.drops_output
         self.layers: Layer = nnx.vmap(lambda key: kind(config, parts, nnx.Rngs(key)))(keys)
         self.embedding_norm = parts.norm(config) if config.norm == "after" else None
         self.final_norm = parts.norm(config) if config.norm == "before" else None
@@ -96,8 +84,29 @@ class Stack(nnx.Module, Generic[Layer]):
         x_BTD = runtime.constrain(x_BTD.astype(runtime.dtype), "rows", None, None)
         return runtime.dropout(x_BTD, shared_axis=1)
 
-    def finish(self, x_BTD: jax.Array) -> jax.Array:
-        return x_BTD if self.final_norm is None else self.final_norm(x_BTD)
+    def bias(self, ahead: jax.Array) -> jax.Array | None:
+        """As `Positions.bias`."""
+        return self.placing.bias(self.positions, ahead, self.is_causal)
+
+    def bias_for_rows(self, ids_BT: jax.Array, runtime: Runtime) -> jax.Array | None:
+        """One serves all layers and rows, since packing leaves an example's tokens side by side.
+
+        Each row shard has a copy, so that devices exchange only the gradient of the small table.
+        """
+        rows, length = ids_BT.shape
+        bias_RH = self.bias(jnp.arange(1 - length, length + 1))
+        if bias_RH is None:
+            return None
+        copies = math.gcd(rows, row_shards(runtime.mesh))
+        bias_GHR = runtime.constrain(bias_RH.T[None].repeat(copies, axis=0), "rows", "heads")
+        # Repeated, and read in lines that are one shorter, it slides along by one in each line.
+        # To look up each pair instead would make the gradient a scatter, which is slow on a TPU.
+        lines = jnp.tile(bias_GHR, length)[..., :-length].reshape(*bias_GHR.shape[:2], length, -1)
+        return runtime.constrain(lines[..., length - 1 :], "rows", "heads")
+
+    def finish(self, x_BTD: jax.Array, runtime: Runtime) -> jax.Array:
+        x_BTD = x_BTD if self.final_norm is None else self.final_norm(x_BTD)
+        return runtime.dropout(x_BTD, shared_axis=1) if self.drops_output else x_BTD
 
     @jax.named_scope("stack")
     def __call__(
@@ -134,29 +143,37 @@ class Stack(nnx.Module, Generic[Layer]):
         else:
             for own in unstack(stacked):
                 x_BTD, _ = advance(x_BTD, own)
-        return self.finish(x_BTD)
+        return self.finish(x_BTD, runtime)
 
 
 class Transformer(nnx.Module):
     def __init__(self, config: ModelConfig, parts: Parts, rngs: nnx.Rngs) -> None:
-        self.config, self.pattern, self.output = config, parts.pattern(config), parts.output(config)
+        self.config, self.pattern = config, parts.pattern(config)
         width, count = config.hidden_size, self.pattern.global_tokens
-        self.embedding = table(config.vocab_size, width, rngs, (None, "stored_embedding"))
+
+        def of_ids(is_read: bool) -> nnx.Param:
+            deviation = 1.0 if is_read and parts.has_unit_embedding else None
+            return table(config.vocab_size, width, rngs, (None, "stored_embedding"), deviation)
+
+        self.embedding = of_ids(is_read=True)
         self.encoder = Stack(EncoderLayer, config.encoder_layers, config, parts, rngs)
         self.decoder = Stack(DecoderLayer, config.decoder_layers, config, parts, rngs)
         self.global_embedding = table(count, width, rngs, axes=()) if count else None
-        for name, parameter in self.output.parameters(rngs).items():
-            setattr(self, name, parameter)
+        self.decoder_embedding = of_ids(is_read=True) if config.embeddings == "separate" else None
+        self.output_embedding = of_ids(is_read=False) if config.embeddings != "shared" else None
+        self.logit_bias = nnx.Param(jnp.zeros(config.vocab_size)) if config.logit_bias else None
 
     def encode(
         self, ids_BT: jax.Array, segments_BT: jax.Array, positions_BT: jax.Array, runtime: Runtime
     ) -> jax.Array:
+        bias_GHTS = self.encoder.bias_for_rows(ids_BT, runtime)
+
         def apply_layer(
             layer: EncoderLayer, index: jax.Array, x_BTD: jax.Array, runtime: Runtime
         ) -> jax.Array:
-            return layer(x_BTD, self.pattern.in_layer(index, segments_BT), runtime)
+            return layer(x_BTD, self.pattern.in_layer(index, segments_BT, bias_GHTS), runtime)
 
-        x_BTD = self._look_up(ids_BT, runtime)
+        x_BTD = self._look_up(self.embedding, ids_BT, runtime)
         x_BTD = self.encoder.begin(x_BTD, positions_BT, ids_BT.shape[1], runtime)
         if self.global_embedding is not None:
             globals_BGD = self.global_embedding[...][None].repeat(len(x_BTD), axis=0)
@@ -177,7 +194,8 @@ class Transformer(nnx.Module):
 
         An input row that is not packed may have several rows of targets, one after another.
         """
-        attend = masked(SegmentMask(segments_BT, segments_BT, causal=True))
+        bias_GHTS = self.decoder.bias_for_rows(targets_BT, runtime)
+        attend = masked(SegmentMask(segments_BT, segments_BT, causal=True), bias_GHTS)
         readers_BT = segments_BT.reshape(len(encoded_BSD), -1)
         if readers_BT.shape != segments_BT.shape:  # A fused kernel takes padding only at the end.
             readers_BT = jnp.ones_like(readers_BT)
@@ -198,18 +216,23 @@ class Transformer(nnx.Module):
     ) -> jax.Array:
         """The decoder's input, with the start token at position 0. Positions are below `length`."""
         first_BT = positions_BT == 0
-        x_BTD = self._look_up(jnp.where(first_BT, self.config.start_id, previous_BT), runtime)
+        own = self.embedding if self.decoder_embedding is None else self.decoder_embedding
+        x_BTD = self._look_up(own, jnp.where(first_BT, self.config.start_id, previous_BT), runtime)
         if self.config.start_token == "zero":
             x_BTD = jnp.where(first_BT[..., None], 0, x_BTD)
         return self.decoder.begin(x_BTD, positions_BT, length, runtime)
 
+    def for_logits(self, x_BTD: jax.Array) -> jax.Array:
+        """A stack's result, as `output_weights` take it."""
+        return x_BTD * self.config.hidden_size**-0.5 if self.config.scale_output else x_BTD
+
     def output_weights(self, runtime: Runtime) -> tuple[jax.Array, jax.Array | None]:
         """The table and the bias that turn states into logits."""
-        table_VD, bias_V = self.output.table_and_bias(self)
-        return _whole(table_VD, runtime), bias_V
+        own = self.embedding if self.output_embedding is None else self.output_embedding
+        return _whole(own[...], runtime), None if self.logit_bias is None else self.logit_bias[...]
 
-    def _look_up(self, ids_BT: jax.Array, runtime: Runtime) -> jax.Array:
-        table_VD = _whole(self.embedding[...], runtime)
+    def _look_up(self, embedding: nnx.Param, ids_BT: jax.Array, runtime: Runtime) -> jax.Array:
+        table_VD = _whole(embedding[...], runtime)
         copies = table_VD.shape[:-2]
         take = jax.vmap(operator.getitem) if copies else operator.getitem
         found = take(table_VD, ids_BT.reshape(*copies, -1, ids_BT.shape[1]))

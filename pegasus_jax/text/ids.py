@@ -13,10 +13,11 @@ class IdLayout(NamedTuple):
     first_written: int  # Below it, decoding writes only the end id.
     unknown: int  # From it on, ids stand for text, unless they are a mask.
     first_plain: int  # MLM draws its random tokens from here on.
-    newline: int
+    newline: int | None  # None: a newline is read as a space.
     sentence_mask: int | None
     token_mask: int | None
     piece_offset: int = 0  # SentencePiece's piece p has the id p + this, from the unknown one on.
+    sentinels: range = range(0)  # In order, for span corruption: ids that each stand for a span.
 
 
 # Two masks and 101 reserved ids come before the pieces.
@@ -29,4 +30,5 @@ PEGASUS_IDS = IdLayout(
     sentence_mask=2,
     token_mask=3,
     piece_offset=103,
+    sentinels=range(4, 105),
 )

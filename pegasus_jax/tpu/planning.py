@@ -19,9 +19,8 @@ from pegasus_jax.config.resolve import Run, Site, resolve_run
 from pegasus_jax.config.sections import RunConfig, TrainingStage, section_values
 from pegasus_jax.data.packing import Layout
 from pegasus_jax.errors import RunError, UserError, how_to_add, require
-from pegasus_jax.model.family import pattern_of
 from pegasus_jax.model.flops import training_flops
-from pegasus_jax.model.kernels.choice import kernel_name
+from pegasus_jax.model.kernels.check import encoder_kernel
 from pegasus_jax.model.runtime import Runtime
 from pegasus_jax.model.weights import abstract_weights, count_parameters
 from pegasus_jax.runtime.devices import set_tpu_flags, slice_shape
@@ -84,10 +83,9 @@ def plan(stage: TrainingStage, config: RunConfig, *, compiles: bool = True) -> F
 
 def _with_compiler(facts: Facts, config: RunConfig, layout: Layout, mesh: Mesh) -> Facts:
     chosen, runtime = Slice.parse(facts["tpu"]), Runtime.resolve(config.compute, mesh)
-    queries, keys = pattern_of(config.model).attentions(layout.input_length)[0]
     facts = facts | {
         "unsharded_share": unsharded_share(abstract_weights(config.model, mesh)),
-        "attention": kernel_name(runtime, config.model.head_size, queries, keys),
+        "attention": encoder_kernel(config.model, runtime, layout.input_length),
     }
     try:
         compiled = lower_train_step(config, layout, mesh).compile()

@@ -95,6 +95,6 @@ def our_logits(name, inputs, targets, mesh=None):
         encoded = model.encode(*source, runtime)
         states = model.decode(*features(targets), encoded, source[1], runtime)
         table, bias = model.output_weights(runtime)
-        return states @ table.T + (0 if bias is None else bias)
+        return model.for_logits(states) @ table.T + (0 if bias is None else bias)
 
     return run(forward, weights_at(name, mesh))

@@ -120,11 +120,9 @@ def test_a_folder_as_old_as_the_released_ones_opens(bart, tmp_path):
     ("file", "key", "value"),
     [
         ("config", "normalize_before", True),
-        ("config", "decoder_start_token_id", 0),
+        ("config", "eos_token_id", 0),
         ("config", "vocab_size", 9000),
-        ("generation_config", "forced_bos_token_id", 7),
-        ("generation_config", "forced_eos_token_id", 1),
-        ("generation_config", "bad_words_ids", [[9]]),
+        ("generation_config", "decoder_start_token_id", [0, 2]),
     ],
 )
 def test_settings_that_cannot_come_along_are_named(bart, tmp_path, file, key, value):

@@ -11,10 +11,9 @@ import transformers
 from benchmarks import parity
 from pegasus_jax.checkpoints.arrays import digest
 from pegasus_jax.decoding.config import DecodingConfig
-from pegasus_jax.errors import UserError
 from pegasus_jax.families import pegasus
 from pegasus_jax.inference.summarizer import Summarizer
-from pegasus_jax.interop.generation import read_generation, write_generation
+from pegasus_jax.interop.generation import generation_settings, read_generation, write_generation
 from pegasus_jax.loading.opening import open_checkpoint
 from tests.interop.foreign import (
     copy_without,
@@ -114,27 +113,28 @@ def test_export_is_quiet_about_the_rest_and_overwrites_nothing(export, command, 
 def test_generation_settings_come_back(settings):
     base = {"length_penalty": "transformers", "alpha": 1.0, "max_length": 9}
     decoding = DecodingConfig(**base | settings)
-    written = transformers.GenerationConfig(
-        **write_generation(decoding, 30, pegasus.FAMILY.transformers)
-    )
+    written = transformers.GenerationConfig(**write_generation(decoding, 30, MODEL))
     written.validate(strict=True)
-    assert (
-        read_generation(json.loads(written.to_json_string()), "file", pegasus.FAMILY.transformers)
-        == decoding
-    )
+    assert read(json.loads(written.to_json_string())) == (decoding, {})
 
 
-def test_sampling_takes_transformers_defaults_and_refuses_a_beam():
-    decoding = read_generation({"do_sample": True}, "file", pegasus.FAMILY.transformers)
+def read(generation, **config):
+    return read_generation(generation_settings(config, generation), pegasus.FAMILY.transformers)
+
+
+def test_sampling_takes_transformers_defaults_and_no_beam():
+    decoding, _ = read({"do_sample": True})
     assert (decoding.temperature, decoding.top_k, decoding.top_p) == (1, 50, 1)
-    assert (
-        read_generation(
-            {"temperature": 0.5, "typical_p": 0.5}, "file", pegasus.FAMILY.transformers
-        ).temperature
-        == 0
-    )
-    with pytest.raises(UserError, match="num_beams to 4 with do_sample"):
-        read_generation({"do_sample": True, "num_beams": 4}, "file", pegasus.FAMILY.transformers)
+    assert read({"temperature": 0.5, "typical_p": 0.5}) == (read({})[0], {})
+    assert "num_beams to 4. Sampling" in read({"do_sample": True, "num_beams": 4})[1]["beam_size"]
+
+
+def test_the_tasks_settings_lie_between_the_config_and_the_generation_config():
+    config = {"num_beams": 1, "max_length": 20, "min_length": 2}
+    config["task_specific_params"] = {"summarization": {"num_beams": 4, "max_length": 200}}
+    old, tuned = (read(each, **config)[0] for each in (None, {"max_length": 16}))
+    assert (old.beam_size, old.max_length, old.min_length) == (4, 199, 2)
+    assert (tuned.beam_size, tuned.max_length, tuned.min_length) == (4, 15, 0)
 
 
 @pytest.mark.slow

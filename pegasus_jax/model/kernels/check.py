@@ -1,10 +1,10 @@
 """Compares a fused kernel with the reference, on the hardware at hand, before it is trusted."""
 
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Iterator
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -13,7 +13,7 @@ import numpy as np
 
 from pegasus_jax.errors import RunError
 from pegasus_jax.model.config import ComputeConfig, ModelConfig
-from pegasus_jax.model.family import pattern_of
+from pegasus_jax.model.family import biases_scores, pattern_of
 from pegasus_jax.model.kernels import choice
 from pegasus_jax.model.kernels.reference import SegmentMask
 from pegasus_jax.model.runtime import Runtime
@@ -61,7 +61,12 @@ def check_kernels(
     pattern = pattern_of(model)
     encoding = dataclasses.replace(runtime, packed=packed and not pattern.is_local)
     cases = [(encoding, *shape, False) for shape in pattern.attentions(inputs)]
-    cases += [(runtime, targets, targets, True), (runtime, targets, inputs, False)] * bool(targets)
+    cases += [(runtime, targets, targets, True)] * bool(targets)
+    if biases_scores(model):
+        for each, queries, keys, _ in cases:
+            _say_if_it_gives_way(choice.kernel_name(each, model.head_size, queries, keys))
+        cases = []
+    cases += [(runtime, targets, inputs, False)] * bool(targets)
     cases += [(runtime, (1 + candidates) * targets, inputs, False)] * bool(candidates)
     trials = list(_until_a_fault(cases, model.head_size, trains))
     everyones = hosts.gather([(each.kernel, each.fault) for each in trials if each.fault])
@@ -77,14 +82,29 @@ def check_kernels(
     return trials
 
 
+@functools.cache  # Once in a process.
+def _say_if_it_gives_way(kernel: str) -> None:
+    if kernel in choice.FUSED:
+        log.info(
+            "%s attention cannot take this model's position bias, so self-attention uses the "
+            "plain kernel.",
+            kernel,
+        )
+
+
+def encoder_kernel(model: ModelConfig, runtime: Runtime, length: int) -> str:
+    queries, keys = pattern_of(model).attentions(length)[0]
+    return choice.kernel_name(runtime, model.head_size, queries, keys, biases_scores(model))
+
+
 def _until_a_fault(
     cases: list[tuple[Runtime, int, int, bool]], width: int, trains: bool
 ) -> Iterator[KernelTrial]:
     for runtime, queries, keys, causal in cases:
         kernel = choice.kernel_name(runtime, width, queries, keys)
-        if kernel not in ("splash", "cudnn"):
+        if kernel not in choice.FUSED:
             continue
-        compare = jax.jit(partial(_error, runtime, width, trains))
+        compare = jax.jit(functools.partial(_error, runtime, width, trains))
         masks = _masks(queries, keys, causal, runtime.packed)
         try:
             error = float(np.max([jax.device_get(compare(mask)) for mask in masks]))

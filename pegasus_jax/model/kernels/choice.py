@@ -13,6 +13,7 @@ from pegasus_jax.model.kernels.reference import ATTENTION_OUTPUT, Mask, SegmentM
 from pegasus_jax.model.runtime import Runtime
 from pegasus_jax.runtime import sharding
 
+FUSED = "splash", "cudnn"
 # The fused kernels that failed their check in this process, and that "auto" no longer takes.
 failed: set[str] = set()
 
@@ -24,25 +25,33 @@ def attend(
     values_BHSK: jax.Array,
     mask: Mask,
     runtime: Runtime,
+    bias_GHTS: jax.Array | None = None,
 ) -> jax.Array:
+    biases = [] if bias_GHTS is None else [bias_GHTS]
     arguments = queries_BHTK, keys_BHSK, values_BHSK, mask
     _, heads, length, width = queries_BHTK.shape
-    name = kernel_name(runtime, width, length, keys_BHSK.shape[2])
+    name = kernel_name(runtime, width, length, keys_BHSK.shape[2], bool(biases))
     # A step of decoding has a dense mask, and its cost is reading the keys once.
     if name == "reference" or not isinstance(mask, SegmentMask):
-        return checkpoint_name(reference.attend(*arguments), ATTENTION_OUTPUT)
+        return checkpoint_name(reference.attend(*arguments, *biases), ATTENTION_OUTPUT)
     whole_heads = heads % runtime.mesh.shape["tensor"] == 0
     split = sharding.partition("rows", "heads" if whole_heads else None)
     return jax.shard_map(
         _kernel(name, runtime),
         mesh=runtime.mesh,
-        in_specs=(split, split, split, sharding.partition("rows")),
+        in_specs=(split, split, split, sharding.partition("rows"), *[split] * len(biases)),
         out_specs=split,
         check_vma=False,
-    )(*arguments)
+    )(*arguments, *biases)
 
 
-def kernel_name(runtime: Runtime, width: int, queries: int, keys: int) -> str:
+def kernel_name(runtime: Runtime, width: int, queries: int, keys: int, biased: bool = False) -> str:
+    """Splash takes no bias on the scores, and cuDNN would need a copy for each packed row."""
+    name = _preferred(runtime, width, queries, keys)
+    return "plain" if biased and name in FUSED else name
+
+
+def _preferred(runtime: Runtime, width: int, queries: int, keys: int) -> str:
     if runtime.attention != "auto":
         return runtime.attention
     if runtime.platform == "cpu":

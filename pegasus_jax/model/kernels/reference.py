@@ -34,19 +34,28 @@ def scaled(x_BHTK: jax.Array) -> jax.Array:
     return x_BHTK * x_BHTK.shape[-1] ** -0.5
 
 
-def masked_scores(queries_BHTK: jax.Array, keys_BHSK: jax.Array, mask: Mask) -> jax.Array:
+def masked_scores(
+    queries_BHTK: jax.Array, keys_BHSK: jax.Array, mask: Mask, bias_GHTS: jax.Array | None
+) -> jax.Array:
     visible_BTS = mask.dense() if isinstance(mask, SegmentMask) else mask
     scores_BHTS = jnp.einsum(
         "bhtk,bhsk->bhts", queries_BHTK, keys_BHSK, preferred_element_type=jnp.float32
     )
+    if bias_GHTS is not None:
+        in_runs = scores_BHTS.reshape(len(bias_GHTS), -1, *scores_BHTS.shape[1:])
+        scores_BHTS = (in_runs + bias_GHTS[:, None]).reshape(scores_BHTS.shape)
     return scores_BHTS + jnp.where(visible_BTS, 0, HIDDEN_SCORE)[:, None]
 
 
 def attend(
-    queries_BHTK: jax.Array, keys_BHSK: jax.Array, values_BHSK: jax.Array, mask: Mask
+    queries_BHTK: jax.Array,
+    keys_BHSK: jax.Array,
+    values_BHSK: jax.Array,
+    mask: Mask,
+    bias_GHTS: jax.Array | None = None,
 ) -> jax.Array:
     """The softmax is in fp32."""
-    scores_BHTS = masked_scores(scaled(queries_BHTK), keys_BHSK, mask)
+    scores_BHTS = masked_scores(scaled(queries_BHTK), keys_BHSK, mask, bias_GHTS)
     weights_BHTS = jnp.exp(scores_BHTS - jax.lax.stop_gradient(scores_BHTS).max(-1, keepdims=True))
     dtype = queries_BHTK.dtype
     read_BHTK = jnp.einsum("bhts,bhsk->bhtk", weights_BHTS.astype(dtype), values_BHSK)

@@ -1,5 +1,6 @@
 """Multi-head attention, for whole rows and for cached decoding."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,8 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from pegasus_jax.model.config import ModelConfig
-from pegasus_jax.model.parts.norms import MakeNorm, Sublayer
+from pegasus_jax.model.parts import Parts
+from pegasus_jax.model.parts.norms import Sublayer
 from pegasus_jax.model.parts.patterns import Attend
 from pegasus_jax.model.parts.projections import PROJECTED, Dense
 from pegasus_jax.model.runtime import Runtime
@@ -35,14 +37,19 @@ class Cache(NamedTuple):
 
 
 class Attention(Sublayer):
-    def __init__(self, config: ModelConfig, norm: MakeNorm, rngs: nnx.Rngs) -> None:
-        super().__init__(config, norm)
-        self.heads, bias = config.heads, config.attention_bias
+    def __init__(self, config: ModelConfig, parts: Parts, rngs: nnx.Rngs) -> None:
+        super().__init__(config, parts)
+        self.heads = config.heads
         shape = config.hidden_size, config.heads * config.head_size
-        self.query = Dense(shape, ("stored_hidden", "heads"), rngs, bias=bias)
-        self.key = Dense(shape, ("stored_hidden", "heads"), rngs, bias=bias)
-        self.value = Dense(shape, ("stored_hidden", "heads"), rngs, bias=bias)
-        self.output = Dense(shape[::-1], ("heads", "stored_hidden"), rngs, bias=bias)
+        axes = "stored_hidden", "heads"
+        dense = functools.partial(
+            Dense, initializer=parts.first_kernel, rngs=rngs, bias=config.attention_bias
+        )
+        self.query, self.key, self.value = (dense(shape, axes) for _ in range(3))
+        self.output = dense(shape[::-1], axes[::-1])
+        # Every kernel scales the scores, so a model that does not must undo it.
+        self.query_factor = 1 if parts.scales_scores else config.head_size**0.5
+        self.query.kernel[...] /= self.query_factor
 
     @jax.named_scope("projections")
     def keys_values(self, source_BSD: jax.Array, runtime: Runtime) -> KeysValues:
@@ -59,6 +66,7 @@ class Attention(Sublayer):
         self, normal_BTD: jax.Array, source: KeysValues, attend: Attend, runtime: Runtime
     ) -> jax.Array:
         queries_BHTK = self._split_heads(self.query(normal_BTD, runtime), runtime)
+        queries_BHTK *= self.query_factor
         read_BHTK = attend(queries_BHTK, *source, runtime)
         read_BHTK = runtime.constrain(read_BHTK, "rows", "heads", None, None)
         return self.output(read_BHTK.swapaxes(1, 2).reshape(*normal_BTD.shape[:2], -1), runtime)
@@ -70,11 +78,11 @@ class Attention(Sublayer):
 
 class SelfAttention(Attention):
     def __init__(
-        self, config: ModelConfig, norm: MakeNorm, rngs: nnx.Rngs, global_tokens: int = 0
+        self, config: ModelConfig, parts: Parts, rngs: nnx.Rngs, global_tokens: int = 0
     ) -> None:
-        super().__init__(config, norm, rngs)
+        super().__init__(config, parts, rngs)
         self.global_tokens = global_tokens
-        self.global_norm = norm(config) if global_tokens else None
+        self.global_norm = parts.norm(config) if global_tokens else None
 
     def _normalize(self, x_BTD: jax.Array) -> jax.Array:
         if self.global_norm is None:

@@ -1,17 +1,14 @@
 """Norms, and their place around a block."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from pegasus_jax.model.config import ModelConfig
+from pegasus_jax.model.parts import Parts
 from pegasus_jax.model.parts.projections import PROJECTED
 from pegasus_jax.model.runtime import Runtime
-
-MakeNorm = Callable[[ModelConfig], Callable[[jax.Array], jax.Array]]
 
 
 class LayerNorm(nnx.Module):
@@ -33,12 +30,24 @@ class LayerNorm(nnx.Module):
         return (normal * self.scale[...] + self.bias[...]).astype(x.dtype)
 
 
+class RootMeanSquareNorm(nnx.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        self.epsilon = config.layer_norm_epsilon
+        self.scale = nnx.Param(jnp.ones(config.hidden_size))
+
+    @jax.named_scope("norms")
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        mean_square = checkpoint_name(jnp.square(wide).mean(-1), PROJECTED)[..., None]
+        return (wide * jax.lax.rsqrt(mean_square + self.epsilon) * self.scale[...]).astype(x.dtype)
+
+
 class Sublayer(nnx.Module):
     """The norm and the residual connection around attention, or around a feed-forward block."""
 
-    def __init__(self, config: ModelConfig, norm: MakeNorm) -> None:
+    def __init__(self, config: ModelConfig, parts: Parts) -> None:
         self.norms_input = config.norm == "before"
-        self.norm = norm(config)
+        self.norm = parts.norm(config)
 
     def _normalize(self, x_BTD: jax.Array) -> jax.Array:
         return self.norm(x_BTD)

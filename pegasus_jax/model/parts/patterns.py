@@ -17,8 +17,10 @@ from pegasus_jax.model.runtime import Runtime
 Attend = Callable[[jax.Array, jax.Array, jax.Array, Runtime], jax.Array]
 
 
-def masked(mask: Mask) -> Attend:
-    return lambda queries, keys, values, runtime: attend(queries, keys, values, mask, runtime)
+def masked(mask: Mask, bias_GHTS: jax.Array | None = None) -> Attend:
+    return lambda queries, keys, values, runtime: attend(
+        queries, keys, values, mask, runtime, bias_GHTS
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +45,10 @@ class Pattern:
         """Of a query and a key, in such a row."""
         return length**2
 
-    def in_layer(self, index: jax.Array, segments_BT: jax.Array) -> Attend:
-        return masked(SegmentMask(segments_BT, segments_BT))
+    def in_layer(
+        self, index: jax.Array, segments_BT: jax.Array, bias_GHTS: jax.Array | None
+    ) -> Attend:
+        return masked(SegmentMask(segments_BT, segments_BT), bias_GHTS)
 
 
 class Blocks(Pattern):
@@ -67,7 +71,10 @@ class Blocks(Pattern):
         count = self.global_tokens
         return length * (min(length, self.config.block_size) + count) + count * (count + length)
 
-    def in_layer(self, index: jax.Array, segments_BT: jax.Array) -> Attend:
+    def in_layer(
+        self, index: jax.Array, segments_BT: jax.Array, bias_GHTS: jax.Array | None
+    ) -> Attend:
+        assert bias_GHTS is None  # ModelConfig refuses that.
         return functools.partial(_attend_in_blocks, self.config, index, segments_BT)
 
 

@@ -13,9 +13,12 @@ from pegasus_jax.runtime.sharding import LogicalAxes
 PROJECTED = "projected"
 
 
-def table(rows: int, width: int, rngs: nnx.Rngs, axes: LogicalAxes) -> nnx.Param:
+def table(
+    rows: int, width: int, rngs: nnx.Rngs, axes: LogicalAxes, deviation: float | None = None
+) -> nnx.Param:
     """With no axes, every device holds it whole."""
-    return nnx.Param(jax.random.normal(rngs.params(), (rows, width)) * width**-0.5, axes=axes)
+    values = jax.random.normal(rngs.params(), (rows, width)) * (deviation or width**-0.5)
+    return nnx.Param(values, axes=axes)
 
 
 class LowRank(nnx.Module):
@@ -32,9 +35,14 @@ class Dense(nnx.Module):
     update: LowRank | None = None  # Only while training: all else takes an adapter merged.
 
     def __init__(
-        self, shape: tuple[int, int], axes: LogicalAxes, rngs: nnx.Rngs, *, bias: bool = True
+        self,
+        shape: tuple[int, int],
+        axes: LogicalAxes,
+        initializer: jax.nn.initializers.Initializer,
+        rngs: nnx.Rngs,
+        *,
+        bias: bool,
     ) -> None:
-        initializer = jax.nn.initializers.glorot_uniform()
         self.kernel = nnx.Param(initializer(rngs.params(), shape), axes=axes)
         self.bias = nnx.Param(jnp.zeros(shape[1])) if bias else None
 
