@@ -32,3 +32,17 @@ PEGASUS_IDS = IdLayout(
     piece_offset=103,
     sentinels=range(4, 105),
 )
+
+
+def t5_ids(sentinels: range) -> IdLayout:
+    """T5 has no masks, so its first and last sentinels serve."""
+    return IdLayout(
+        opening=(),
+        first_written=2,
+        unknown=2,
+        first_plain=3,
+        newline=None,
+        sentence_mask=sentinels[0] if sentinels else None,
+        token_mask=sentinels[-1] if sentinels else None,
+        sentinels=sentinels,
+    )

@@ -1,4 +1,4 @@
-"""Text to ids and back: PEGASUS's SentencePiece models, and BART's byte-level BPE."""
+"""Text to ids and back: the SentencePiece models of PEGASUS and T5, and BART's byte-level BPE."""
 
 import codecs
 import hashlib
@@ -14,7 +14,7 @@ from sentencepiece import sentencepiece_model_pb2
 
 from pegasus_jax.errors import UserError, require
 from pegasus_jax.runtime import paths
-from pegasus_jax.text.ids import END_ID, PEGASUS_IDS, IdLayout
+from pegasus_jax.text.ids import END_ID, PEGASUS_IDS, IdLayout, t5_ids
 
 FIRST_PIECES = ("<pad>", "</s>", "<unk>", "<n>")
 FIRST_TOKENS, MASK_TOKEN = ("<s>", "<pad>", "</s>", "<unk>"), "<mask>"
@@ -29,7 +29,7 @@ class Vocabulary:
     As with `pathlib.Path`, calling this class gives the subclass that suits the file's content.
     """
 
-    kind: ClassVar[str]  # As a family names it.
+    kind: str  # As a family names it.
     file_name: ClassVar[str]  # In a checkpoint.
     size: int
     ids: IdLayout
@@ -87,7 +87,7 @@ class Vocabulary:
 
 
 class SentencePieceVocabulary(Vocabulary):
-    kind, file_name, ids, before_text = "pegasus", "spiece.model", PEGASUS_IDS, " "
+    file_name, before_text = "spiece.model", " "
 
     def __init__(self, model: bytes, name: str = "The vocabulary") -> None:
         super().__init__(model)
@@ -99,19 +99,25 @@ class SentencePieceVocabulary(Vocabulary):
         first = tuple(piece.piece for piece in proto.pieces[:4])
         require(bool(first), f"{name} is not a SentencePiece model. {_REMEDY}")
         require(
-            first == FIRST_PIECES and proto.pieces[3].type == proto.pieces[3].USER_DEFINED,
+            first[:3] == FIRST_PIECES[:3],
             f"{name} starts with the pieces {' '.join(first)}, but PEGASUS needs "
-            f"{' '.join(FIRST_PIECES)}, the last as a user-defined symbol. {_REMEDY}",
+            f"{' '.join(FIRST_PIECES)}, and T5 the first three of them. {_REMEDY}",
         )
-        # SentencePiece matches this piece before it normalizes. Spelled as a real newline, it
-        # is produced by newlines alone, and decodes to one.
-        proto.pieces[3].piece = "\n"
-
-        self.size = len(proto.pieces) + self.ids.piece_offset
+        if first == FIRST_PIECES:
+            self.kind, self.ids = "pegasus", PEGASUS_IDS
+            # SentencePiece matches this piece before it normalizes. Spelled as a real newline, it
+            # is produced by newlines alone, and decodes to one.
+            proto.pieces[3].piece = "\n"
+            self.size = len(proto.pieces) + self.ids.piece_offset
+        else:
+            self.size = len(proto.pieces) + 100
+            self.kind, self.ids = "t5", t5_ids(range(self.size - 1, len(proto.pieces) - 1, -1))
         self.newline_model: bytes = proto.SerializeToString()
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=self.newline_model)
 
     def encode_parts(self, parts: Sequence[tuple[str, str]]) -> list[np.ndarray]:
+        if self.ids.newline is None:
+            return self.encode_all([text for _, text in parts])
         # SentencePiece puts a space before every text. Where none belongs, a leading newline
         # takes it, and both are cut off again.
         texts = [text if before == " " else f"\n{before}{text}" for before, text in parts]
@@ -136,8 +142,9 @@ class SentencePieceVocabulary(Vocabulary):
         return [pieces + self.ids.piece_offset for pieces in encoded]
 
     def _decode(self, ids: list[int]) -> str:
-        offset, first = self.ids.piece_offset, self.ids.unknown
-        return self._processor.decode([each - offset for each in ids if each >= first])
+        offset, first = self.ids.piece_offset, self.ids.unknown + (self.kind == "t5")
+        end = len(self._processor) + offset
+        return self._processor.decode([each - offset for each in ids if first <= each < end])
 
 
 class TokenizersVocabulary(Vocabulary):
