@@ -25,8 +25,11 @@ _NO_IDS = np.zeros(0, np.int32)
 class SentenceTokens(dict[Sentence, np.ndarray]):
     """Maps a sentence to the ids that it, and what stands before it, have in running text."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, vocabulary: Vocabulary, prefix: str) -> None:
+        self._vocabulary, self._prefix = vocabulary, prefix
+        # The prefix by itself. Its last space belongs to the word that follows.
+        alone = Sentence(vocabulary.before_text, prefix.removesuffix(" "))
+        self.prefix_ids = self[alone] if alone.text else _NO_IDS
 
     def load(self, sentences: Iterable[Sentence]) -> None:
         new = [sentence for sentence in dict.fromkeys(sentences) if sentence not in self]
@@ -42,6 +45,20 @@ class SentenceTokens(dict[Sentence, np.ndarray]):
             return sentences
         return [Sentence(self._vocabulary.before_text, sentences[0].text), *sentences[1:]]
 
+    def prefixed(self, sentence: Sentence) -> Sentence:
+        """The sentence at the start of an input. A token may span it and the prefix."""
+        return Sentence(self._vocabulary.before_text, self._prefix + sentence.text)
+
+    def as_input(self, gaps: "Gaps") -> Iterator[np.ndarray]:
+        """The ids of the prefix, and of each sentence or its mask."""
+        if 0 in gaps.masked:
+            yield self.prefix_ids
+        for index, sentence in enumerate(gaps.sentences):
+            if index in gaps.masked:
+                yield _mask_after(sentence.before, self._vocabulary.ids)
+            else:
+                yield self[sentence if index else self.prefixed(sentence)]
+
     def forms(self, sentence: Sentence) -> set[Sentence]:
         """The sentence in its own place, after a space, and at the start of a text."""
         text = sentence.text
@@ -49,7 +66,8 @@ class SentenceTokens(dict[Sentence, np.ndarray]):
 
     def most(self, sentence: Sentence) -> int:
         """The ids that it takes at most, wherever it is put."""
-        return max(len(self[form]) for form in self.forms(sentence))
+        first = len(self[self.prefixed(sentence)]) - len(self.prefix_ids)
+        return max(first, *(len(self[form]) for form in self.forms(sentence)))
 
 
 def _as_opening(sentence: Sentence) -> Sentence:
@@ -97,21 +115,29 @@ class ExampleMaker:
     language: str
     input_length: int
     target_length: int
+    prefix: str = ""  # Begins each input that has gap sentences.
 
     def __post_init__(self) -> None:
         check_masks(self.objective, self.vocabulary)
+        taken = len(self._new_tokens().prefix_ids)
+        require(
+            not taken or self._room(self.input_length) - taken >= 2,
+            f"The prefix takes {taken} of an input's {self.input_length} tokens, which leaves no "
+            "room for text and a gap. Shorten --prefix, or raise --input-length.",
+        )
 
     def __call__(self, documents: Sequence[str], seeds: Sequence[int]) -> list[PretrainingExample]:
         """Each document's examples depend on its text and seed alone. Some give none.
 
         Documents come many at a time so that tokenizing, the largest cost, takes few calls.
         """
-        tokens = SentenceTokens(self.vocabulary)
+        tokens = self._new_tokens()
         rngs = [np.random.default_rng(seed) for seed in seeds]
         kept = (text if len(text) >= self.objective.min_characters else "" for text in documents)
         split = [split_sentences(text, self.language) for text in kept]
         if self.objective.long_documents == "window":
             tokens.load(form for each in split for s in each for form in tokens.forms(s))
+            tokens.load(tokens.prefixed(sentence) for each in split for sentence in each)
         windows = [
             (document, window)
             for document, sentences in enumerate(split)
@@ -124,8 +150,12 @@ class ExampleMaker:
             for (document, window), own_words, scores in scored
         ]
         tokens.load(sentence for _, gaps in chosen for sentence in self._likely_needed(gaps))
+        tokens.load(tokens.prefixed(gaps.sentences[0]) for _, gaps in chosen)
         examples = (self._encode(index, gaps, tokens, rngs[index]) for index, gaps in chosen)
         return [example for example in examples if example is not None]
+
+    def _new_tokens(self) -> SentenceTokens:
+        return SentenceTokens(self.vocabulary, self.prefix if self.objective.strategy else "")
 
     def _room(self, length: int) -> int:
         """For text, between the opening and the end id."""
@@ -136,7 +166,8 @@ class ExampleMaker:
         if len(sentences) < fewest:
             return []
         if self.objective.long_documents == "window":
-            windows = _split_into_windows(sentences, tokens, self._room(self.input_length))
+            room = self._room(self.input_length) - len(tokens.prefix_ids)
+            windows = _split_into_windows(sentences, tokens, room)
             return [window for window in windows if len(window) >= fewest]
         if self.objective.strategy in ("seq_orig", "seq_uniq"):
             return [sentences[:MAX_SEQUENTIAL_SENTENCES]]
@@ -186,13 +217,11 @@ class ExampleMaker:
         self, document: int, gaps: Gaps, tokens: SentenceTokens, rng: np.random.Generator
     ) -> PretrainingExample | None:
         ids = self.vocabulary.ids
-        parts = (
-            _mask_after(sentence.before, ids) if index in gaps.masked else tokens[sentence]
-            for index, sentence in enumerate(tokens.as_text(gaps.sentences))
-        )
-        uncut_input = _join_enough(ids.opening, parts, self.input_length)
+        uncut_input = _join_enough(ids.opening, tokens.as_input(gaps), self.input_length)
         inputs = cut_and_end(uncut_input, self.input_length)
-        if not (_is_text(inputs, ids) & (inputs != ids.newline)).any():
+        start = len(ids.opening) + len(tokens.prefix_ids)
+        body = inputs[start:]
+        if not (_is_text(body, ids) & (body != ids.newline)).any():
             return None
 
         uncut_target = targets = mlm_targets = _NO_IDS
@@ -203,8 +232,9 @@ class ExampleMaker:
                 return None
             targets = cut_and_end(uncut_target, self.target_length)
         if self.objective.mlm_rate:
-            inputs, mlm_targets = mask_tokens(
-                inputs, self.objective.mlm_rate, self.vocabulary.size, rng, ids
+            mlm_targets = np.zeros_like(inputs)
+            inputs[start:], mlm_targets[start:] = mask_tokens(
+                body, self.objective.mlm_rate, self.vocabulary.size, rng, ids
             )
             if not gaps.selected and not mlm_targets.any():
                 return None
@@ -242,7 +272,8 @@ def _join_enough(opening: tuple[int, ...], parts: Iterable[np.ndarray], length: 
 
 @functools.lru_cache(maxsize=16)
 def _mask_after(separator: str, ids: IdLayout) -> np.ndarray:
-    return np.array([ids.newline] * separator.count("\n") + [ids.sentence_mask], np.int32)
+    newlines = [] if ids.newline is None else [ids.newline] * separator.count("\n")
+    return np.array([*newlines, ids.sentence_mask], np.int32)
 
 
 def _split_into_windows(
@@ -306,7 +337,9 @@ def mask_tokens(
     picked = rng.choice(candidates, min(count, len(candidates) - 1), replace=False)
 
     fate = rng.random(len(picked))
-    random_pieces = rng.integers(ids.first_plain, vocabulary_size, len(picked))
+    # T5's sentinels come after its pieces, and PEGASUS's before.
+    end = min((each for each in ids.sentinels if each > ids.first_plain), default=vocabulary_size)
+    random_pieces = rng.integers(ids.first_plain, end, len(picked))
     corrupted, originals = inputs.copy(), np.zeros_like(inputs)
     originals[picked] = inputs[picked]
     corrupted[picked] = np.where(fate < 0.9, random_pieces, inputs[picked])
