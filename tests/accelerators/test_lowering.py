@@ -14,6 +14,7 @@ from pegasus_jax.data.packing import Layout
 from pegasus_jax.decoding.config import DecodingConfig
 from pegasus_jax.decoding.decode import Sizes
 from pegasus_jax.model.config import NO_LORA, ComputeConfig, LoraConfig, ModelConfig
+from pegasus_jax.model.family import family_named
 from pegasus_jax.model.kernels import choice
 from pegasus_jax.model.ranking import CalibrationConfig
 from pegasus_jax.model.runtime import Runtime
@@ -38,6 +39,13 @@ FAMILIES = {
         attention_bias=True,
         logit_bias=True,
         scale_embedding=False,
+    ),
+    "t5": replace(
+        PEGASUS,
+        **family_named("t5").defaults,
+        family="t5",
+        activation="gated_gelu",
+        embeddings="own_output",
     ),
 }
 ROWS = Layout(rows=16, input_length=256, target_length=128, pack=False)
@@ -128,6 +136,6 @@ def test_the_decoder(target, family, search):
         FAMILIES[family], ComputeConfig(), mesh_of(2, 2, 2), decoding, Sizes(8, 256, 64)
     )
     text = text_for(target, encoder)
-    assert FORWARD[target] in text
+    assert (FORWARD[target] in text) == (family != "t5")  # No fused kernel takes its bias.
     assert BACKWARD[target] not in text
     assert "stablehlo.while" in text_for(target, loop)
