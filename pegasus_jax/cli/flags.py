@@ -93,9 +93,10 @@ def add_input_length(parser: Parser) -> None:
 
 
 def add_objective(parser: Parser) -> None:
-    text = "random, lead, ind_orig, ind_uniq, seq_orig, seq_uniq, stochastic, long, mlm or mlm_gsg"
+    text = "random, lead, ind_orig, ind_uniq, seq_orig, seq_uniq, stochastic, long, mlm, mlm_gsg"
+    text += " or span_corruption"
     parser.add_argument("--objective", metavar="NAME", help=text)
-    text = "the share of sentences to choose"
+    text = "the share of sentences to choose, or in span corruption of tokens"
     bind(parser, "--gap-ratio", "Objective.gap_ratio", text, type=float, metavar="R")
 
 

@@ -19,12 +19,12 @@ from pegasus_jax.data.seqio import registry
 from pegasus_jax.data.seqio.bound import BoundTask, TaskSettings
 from pegasus_jax.data.stream import sampling
 from pegasus_jax.runtime.hashing import stable_hash
-from pegasus_jax.text.ids import END_ID
+from pegasus_jax.text.ids import END_ID, IdLayout
 from pegasus_jax.text.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-_MASKS = ("[MASK1]", "[MASK2]")
+_MASK_NAME = r"\[MASK[12]\]|<extra_id_\d+>"
 _NO_GAPS: dict[str, Any] = {"sentences": [], "scores": None, "selected": [], "masked": []}
 _STAND_IN_CHARACTERS = 1_000_000
 _RECORDS_SEARCHED_PER_EXAMPLE = 1000
@@ -72,9 +72,12 @@ def _examples(task: BoundTask, seed: int, limit: int) -> Iterator[dict[str, Any]
     data, vocabulary = task.data, task.vocabulary.resolve()
     searched = limit * _RECORDS_SEARCHED_PER_EXAMPLE
 
+    masks = _mask_names(task, vocabulary.ids)
+
     def shown(example: Any) -> dict[str, str]:
         sides = {"inputs": example.inputs, "targets": example.targets}
-        return {"task": task.name} | {key: _spell(ids, vocabulary) for key, ids in sides.items()}
+        spelled = {key: _spell(ids, vocabulary, masks) for key, ids in sides.items()}
+        return {"task": task.name} | spelled
 
     if not task.makes_gaps:
         for outcome in itertools.islice(task.one_pass(data.train_split, shuffle=False), searched):
@@ -97,10 +100,17 @@ def _examples(task: BoundTask, seed: int, limit: int) -> Iterator[dict[str, Any]
             }
 
 
-def _spell(ids: np.ndarray, vocabulary: Vocabulary) -> str:
-    """What the model sees, with its masks written out."""
+def _mask_names(task: BoundTask, ids: IdLayout) -> dict[int | None, str]:
+    sentinels = {each: f"<extra_id_{place}>" for place, each in enumerate(ids.sentinels)}
     # Where one id serves as both masks, it is shown as the first.
-    masks = {vocabulary.ids.token_mask: _MASKS[1]} | {vocabulary.ids.sentence_mask: _MASKS[0]}
+    masks = {ids.token_mask: "[MASK2]"} | {ids.sentence_mask: "[MASK1]"}
+    # T5's masks are sentinels too, and are named for what the task uses them as.
+    uses_masks = any(not objective.hides_spans for objective in task.objectives)
+    return sentinels | masks if uses_masks else masks | sentinels
+
+
+def _spell(ids: np.ndarray, vocabulary: Vocabulary, masks: dict[int | None, str]) -> str:
+    """What the model sees, with its masks written out."""
     parts = []
     for is_mask, group in itertools.groupby(ids[ids != END_ID].tolist(), masks.__contains__):
         run = list(group)
@@ -118,6 +128,6 @@ def _paint(example: dict[str, Any]) -> None:
         screen.print(Text(f"{index:3} {score:5} {role:4}", "cyan"), text, soft_wrap=True)
     for side, style in (("inputs", "dim"), ("targets", "green")):
         text = Text(console.printable(example[side]), style)
-        text.highlight_words(_MASKS, "not dim bold yellow")
+        text.highlight_regex(_MASK_NAME, "not dim bold yellow")
         screen.print(Text(f"\n{side}:", "bold"), text, soft_wrap=True)
     screen.print()

@@ -5,7 +5,9 @@ from typing import Literal, get_args
 
 from pegasus_jax.errors import require
 
-Strategy = Literal["random", "lead", "ind_orig", "ind_uniq", "seq_orig", "seq_uniq"]
+Strategy = Literal[
+    "random", "lead", "ind_orig", "ind_uniq", "seq_orig", "seq_uniq", "span_corruption"
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,3 +44,19 @@ class ObjectiveConfig:
             self.strategy is not None or self.mlm_rate > 0,
             "The objective has nothing to predict. Set Objective.strategy or Objective.mlm_rate.",
         )
+        for name in ("score_noise", "unmasked_share", "stop_list", "mlm_rate"):
+            require(
+                not (self.hides_spans and getattr(self, name)),
+                f"Objective.{name} does not apply to span corruption. Remove that setting, or "
+                "choose another --objective.",
+            )
+        require(
+            not (self.hides_spans and isinstance(ratio, tuple)),
+            f"Objective.gap_ratio is the range {ratio}, but span corruption hides a fixed share "
+            "of the tokens. Give one number, such as 0.15.",
+        )
+
+    @property
+    def hides_spans(self) -> bool:
+        """Whether the gaps are spans of tokens, where otherwise they are sentences."""
+        return self.strategy == "span_corruption"

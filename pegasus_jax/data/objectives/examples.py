@@ -5,9 +5,11 @@ import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import cast
 
 import numpy as np
 
+from pegasus_jax.data.objectives import spans
 from pegasus_jax.data.objectives.config import ObjectiveConfig
 from pegasus_jax.data.objectives.selection import SentenceWords, score_sentences, select
 from pegasus_jax.errors import require
@@ -100,7 +102,7 @@ class Gaps:
 @dataclasses.dataclass(frozen=True)
 class PretrainingExample:
     document: int  # Which of the given documents it comes from.
-    gaps: Gaps
+    gaps: Gaps  # Without sentences in span corruption.
     inputs: np.ndarray
     targets: np.ndarray  # Empty without gaps.
     mlm_targets: np.ndarray  # Empty without MLM.
@@ -119,6 +121,8 @@ class ExampleMaker:
 
     def __post_init__(self) -> None:
         check_masks(self.objective, self.vocabulary)
+        if self.objective.hides_spans:
+            self._span_window()  # Refuses lengths that are too short.
         taken = len(self._new_tokens().prefix_ids)
         require(
             not taken or self._room(self.input_length) - taken >= 2,
@@ -131,10 +135,42 @@ class ExampleMaker:
 
         Documents come many at a time so that tokenizing, the largest cost, takes few calls.
         """
-        tokens = self._new_tokens()
         rngs = [np.random.default_rng(seed) for seed in seeds]
-        kept = (text if len(text) >= self.objective.min_characters else "" for text in documents)
-        split = [split_sentences(text, self.language) for text in kept]
+        kept = [text if len(text) >= self.objective.min_characters else "" for text in documents]
+        make = self._hide_spans if self.objective.hides_spans else self._hide_sentences
+        return make(kept, rngs)
+
+    def _span_window(self) -> int:
+        ratio, sentinels = cast(float, self.objective.gap_ratio), self.vocabulary.ids.sentinels
+        return spans.window_length(ratio, len(sentinels), self.input_length, self.target_length)
+
+    def _hide_spans(
+        self, documents: list[str], rngs: list[np.random.Generator]
+    ) -> list[PretrainingExample]:
+        ratio, sentinels = cast(float, self.objective.gap_ratio), self.vocabulary.ids.sentinels
+        length, examples = self._span_window(), []
+        encoded = self.vocabulary.encode_all([text.strip() for text in documents])
+        for document, (tokens, rng) in enumerate(zip(encoded, rngs, strict=True)):
+            is_cut = self.objective.long_documents == "cut" and len(tokens) > length
+            for window in spans.split_tokens(tokens[:length] if is_cut else tokens, length):
+                inputs, targets = spans.corrupt(window, ratio, sentinels, rng)
+                example = PretrainingExample(
+                    document,
+                    Gaps([], None, [], frozenset()),
+                    cut_and_end(inputs, self.input_length),
+                    cut_and_end(targets, self.target_length),
+                    mlm_targets=_NO_IDS,
+                    inputs_cut=is_cut,
+                    targets_cut=False,
+                )
+                examples.append(example)
+        return examples
+
+    def _hide_sentences(
+        self, documents: list[str], rngs: list[np.random.Generator]
+    ) -> list[PretrainingExample]:
+        tokens = self._new_tokens()
+        split = [split_sentences(text, self.language) for text in documents]
         if self.objective.long_documents == "window":
             tokens.load(form for each in split for s in each for form in tokens.forms(s))
             tokens.load(tokens.prefixed(sentence) for each in split for sentence in each)
@@ -155,7 +191,9 @@ class ExampleMaker:
         return [example for example in examples if example is not None]
 
     def _new_tokens(self) -> SentenceTokens:
-        return SentenceTokens(self.vocabulary, self.prefix if self.objective.strategy else "")
+        # A prefix asks for a summary, which only gap sentences resemble.
+        has_gap_sentences = self.objective.strategy and not self.objective.hides_spans
+        return SentenceTokens(self.vocabulary, self.prefix if has_gap_sentences else "")
 
     def _room(self, length: int) -> int:
         """For text, between the opening and the end id."""
@@ -250,6 +288,11 @@ class ExampleMaker:
 
 
 def check_masks(objective: ObjectiveConfig, vocabulary: Vocabulary) -> None:
+    require(
+        bool(vocabulary.ids.sentinels) or not objective.hides_spans,
+        "Span corruption marks each span with a sentinel id, and this vocabulary has none. Use a "
+        "vocabulary of PEGASUS or T5, or choose another --objective, such as ind_orig.",
+    )
     hides_gaps = objective.strategy is not None and objective.unmasked_share < 1
     require(
         vocabulary.ids.sentence_mask is not None or not (hides_gaps or objective.mlm_rate),
