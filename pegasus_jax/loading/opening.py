@@ -13,6 +13,7 @@ from pegasus_jax.interop.folders import (
     CONFIG_FILE,
     is_hub_name,
 )
+from pegasus_jax.interop.peft_format import PEFT
 from pegasus_jax.interop.reading import foreign_model_in, open_foreign
 from pegasus_jax.runtime import hosts, paths
 
@@ -23,12 +24,10 @@ def open_checkpoint(name: paths.PathLike, base: str | None = None) -> Checkpoint
     `base` is where an adapter's base is, if not where the adapter says.
     """
     found = _open(name, base)
-    if not base:
-        return found
+    if not base or (found.read_foreign and found.about.origin[-1]["source_format"] == PEFT):
+        return found  # PEFT's was opened over that base.
     if not found.about.adaptation:
         raise UserError(f"{name} is not an adapter, so it has no base. Leave out --base.")
-    if found.read_foreign:  # PEFT's, which was opened over that base.
-        return found
     moved = dataclasses.replace(found.about.adaptation, base=str(_open_base(base).path), copy=None)
     return dataclasses.replace(found, about=dataclasses.replace(found.about, adaptation=moved))
 

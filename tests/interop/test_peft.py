@@ -164,18 +164,18 @@ def test_adamw_follows_pytorch(request, tmp_path, family, has_adapter):
     ("key", "value"),
     [
         ("peft_type", "IA3"),
-        ("use_dora", True),
-        ("bias", "all"),
-        ("lora_bias", True),
-        ("modules_to_save", ["lm_head"]),
-        ("rank_pattern", {"q_proj": 2}),
-        ("alpha_pattern", {"q_proj": 2}),
+        ("layer_replication", [[0, 2]]),
+        ("use_dora", "yes"),
+        ("modules_to_save", "lm_head"),
+        ("rank_pattern", {"q_proj(": 2}),
+        ("alpha_pattern", {"q_proj": "2"}),
+        ("trainable_token_indices", [-1]),
         ("init_lora_weights", "pissa"),
         ("of_a_later_release", 1),
         ("r", "3"),
     ],
 )
-def test_what_is_not_plain_lora_is_refused_by_name(adapter, key, value):
+def test_what_cannot_run_is_refused_by_name(adapter, key, value):
     update_json(adapter / CONFIG, **{key: value})
     with pytest.raises(UserError, match=f"Cannot use {adapter}. Its {key} is"):
         open_checkpoint(adapter)
@@ -186,7 +186,7 @@ def test_tensors_that_do_not_fit_are_refused(adapter, bart):
     tensors = safetensors.torch.load(file.read_bytes())
     first, *_ = tensors
     for changed, message in (
-        (tensors | {"base_model.model.lm_head.lora_A.weight": torch.ones(1)}, "holds .*lm_head"),
+        (tensors | {"base_model.model.pooler.lora_A.weight": torch.ones(1)}, "holds .*pooler"),
         ({name: tensors[name] for name in tensors if name != first}, f"lacks {first}"),
         (tensors | {first: torch.ones(2, 16)}, r"has the shape \(2, 16\)"),
         ({}, "no tensors"),
@@ -220,6 +220,7 @@ def test_an_adapter_beside_a_models_files_is_not_passed_over(adapter, saved, tmp
     "job",
     [["summarize", "in.jsonl", "--out", "o.csv"], ["evaluate", "--data", "in.jsonl", "--out", "o"]],
 )
+@pytest.mark.parametrize("pattern", [{}, {"q_proj": 9}], ids=["plain", "merged"])
 def test_a_job_knows_its_adapters_base_by_content(
     adapter,
     saved,
@@ -227,10 +228,11 @@ def test_a_job_knows_its_adapters_base_by_content(
     command,
     decoder,  # noqa: F811
     job,
+    pattern,
 ):
     write_rows(tmp_path / "in.jsonl", pairs(40))
     base = shutil.copytree(saved, tmp_path / "base")
-    update_json(adapter / CONFIG, base_model_name_or_path=str(base))
+    update_json(adapter / CONFIG, base_model_name_or_path=str(base), alpha_pattern=pattern)
     decoder.act_after(10, die)
     command(*job, "--checkpoint", adapter, status=130)
     decoder.act_after(0, lambda: None)
