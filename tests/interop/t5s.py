@@ -44,7 +44,12 @@ def save_small_t5(folder, form="t5"):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(documents(100)),
         model_writer=(pieces := io.BytesIO()),
-        **{"vocab_size": 70, "pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "minloglevel": 2},
+        vocab_size=70,
+        pad_id=0,
+        eos_id=1,
+        unk_id=2,
+        bos_id=-1,
+        minloglevel=2,
     )
     (folder / "spiece.model").write_bytes(pieces.getvalue())
     tokenizer = transformers.T5Tokenizer.from_pretrained(folder, model_max_length=64)
