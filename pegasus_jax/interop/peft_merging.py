@@ -92,9 +92,10 @@ class Overlay:
                 continue
             plain = _WRAPPERS.sub("", key)
             name = plain.removeprefix(PREFIX)
+            is_copied = any(f".{module}." in f".{name}" for module in settings.modules_to_save)
             if name not in self._base:
                 self.updates[plain] = tensor
-            elif plain == key and any(f".{x}." in f".{name}" for x in settings.modules_to_save):
+            elif is_copied and ".original_module." not in key:
                 copies[name] = tensor
             else:
                 loaded[name] = tensor

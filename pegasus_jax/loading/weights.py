@@ -45,7 +45,7 @@ def load_base(adaptation: Adaptation, model: ModelConfig, mesh: Mesh) -> tuple[W
     try:
         base = open_on_all_hosts(name, as_base=True)
     except UserError as error:
-        cause = str(error).partition(". ")[0]
+        cause = str(error).removeprefix(f"Cannot use {name}. ").partition(". ")[0]
         raise UserError(f"The adapter's base, {name}, is missing. {cause}. {_REMEDY}") from error
     changed = f"The adapter's base, {name}, does not hold the weights that it was trained on. "
     require(base.about.model == model and not base.about.adaptation, changed + _REMEDY)

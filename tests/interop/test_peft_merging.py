@@ -100,6 +100,7 @@ KINDS = [
     ("flan", "own_output", {"trainable_token_indices": IDS, "tables": True}),
     ("t5", "separate", {"trainable_token_indices": {"embed_tokens": IDS}}),
     ("t5", "own_output", {"trainable_token_indices": {"shared": IDS, "lm_head": [7]}}),
+    ("t5", "own_output", {"trainable_token_indices": IDS, "target_modules": ["lm_head"]}),
     ("scaled_bart", "separate", TABLES),
     ("scaled_bart", "separate", {"use_dora": True, **TABLES}),
     ("t5", "shared", {"target_modules": ["relative_attention_bias", "shared"]}),
@@ -180,6 +181,8 @@ def test_a_merged_adapter_is_exported_and_adapted_again(micro, saved, tmp_path, 
     assert (logits_of(second) - logits_of(theirs)).abs().max() > 0.01
     for name in run, tmp_path / "second":
         assert_computes(name, second)
+    update_json(folder / CONFIG, base_model_name_or_path=str(tmp_path / "gone"))
+    assert "gone, cannot be opened" in command("inspect", run, status=2).err
 
 
 def test_what_cannot_be_merged_is_refused(bases, tmp_path, command):
