@@ -6,11 +6,12 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from pegasus_jax.errors import UserError, require
+from pegasus_jax.interop.added_tokens import ADDED_FILE, listed_tokens, require_no_gap
 from pegasus_jax.interop.folders import Folder
 from pegasus_jax.text.vocabulary import FIRST_TOKENS, MASK_TOKEN, TokenizersVocabulary, Vocabulary
 
 _PIPELINE_FILE = TokenizersVocabulary.file_name
-_TOKENS_FILE, _MERGES_FILE, _ADDED_FILE = "vocab.json", "merges.txt", "added_tokens.json"
+_TOKENS_FILE, _MERGES_FILE = "vocab.json", "merges.txt"
 
 
 def read_bart_tokenizer(folder: Folder, settings: dict[str, Any], rows: int) -> Vocabulary:
@@ -22,10 +23,15 @@ def read_bart_tokenizer(folder: Folder, settings: dict[str, Any], rows: int) -> 
     lacks_row = vocabulary.ids.token_mask == rows == vocabulary.size - 1
     # Transformers lets this setting overrule the file.
     is_spaced = bool(settings.get("add_prefix_space", vocabulary.before_text))
-    if not lacks_row and is_spaced == bool(vocabulary.before_text):
+    # The other files may name tokens that have the rows after those of tokenizer.json.
+    listed = listed_tokens(folder, settings, {}) if rows > vocabulary.size else {}
+    more = {index: token for index, token in listed.items() if vocabulary.size <= index < rows}
+    require_no_gap(more, vocabulary.size)
+    if not lacks_row and not more and is_spaced == bool(vocabulary.before_text):
         return vocabulary
     pipeline = json.loads(model)
     pipeline["pre_tokenizer"]["add_prefix_space"] = is_spaced
+    pipeline["added_tokens"] += [token._asdict() for token in more.values()]
     if lacks_row:
         pipeline["model"]["vocab"].pop(MASK_TOKEN, None)
         pipeline["added_tokens"] = [t for t in pipeline["added_tokens"] if t["id"] != rows]
@@ -40,7 +46,7 @@ def _from_merges(folder: Folder) -> bytes:
         f"It has neither {_PIPELINE_FILE} nor {_TOKENS_FILE} with {_MERGES_FILE}. Save the model's "
         "tokenizer into the same folder.",
     )
-    added = folder.read_json(_ADDED_FILE) or {}
+    added = folder.read_json(ADDED_FILE) or {}
     try:
         tokenizer = Tokenizer(models.BPE.from_file(str(tokens), str(merges)))
         tokenizer.add_special_tokens([*FIRST_TOKENS])

@@ -1,10 +1,11 @@
 """Text to ids and back: the SentencePiece models of PEGASUS and T5, and BART's byte-level BPE."""
 
 import codecs
+import functools
 import hashlib
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import sentencepiece
@@ -14,17 +15,26 @@ from sentencepiece import sentencepiece_model_pb2
 
 from pegasus_jax.errors import UserError, require
 from pegasus_jax.runtime import paths
+from pegasus_jax.text.extras import SENTINEL, Extras, find_sentinels
 from pegasus_jax.text.ids import END_ID, PEGASUS_IDS, IdLayout, t5_ids
+from pegasus_jax.text.pipelines import TokenFinder, make_normalizer, word_tokenizer
 
+PieceModel: Any = sentencepiece_model_pb2.ModelProto  # type: ignore[attr-defined]
 FIRST_PIECES = ("<pad>", "</s>", "<unk>", "<n>")
 FIRST_TOKENS, MASK_TOKEN = ("<s>", "<pad>", "</s>", "<unk>"), "<mask>"
+USUAL_SENTINELS = 100
+_T5_DECODER = tokenizers.decoders.Sequence(
+    [tokenizers.decoders.ByteFallback(), tokenizers.decoders.Metaspace()]
+)
+# Transformers' clean-up takes the spaces out of these, in this order.
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 _END = np.array([END_ID], np.int32)
 _MAX_FILE_BYTES = 64 << 20
 _REMEDY = "Make one with `pegasus-jax vocab`, or use a released spiece.model or tokenizer.json."
 
 
 class Vocabulary:
-    """Turns text into ids and back. No typed text yields a pad, end, opening or mask id.
+    """Turns text into ids and back. No typed text yields a pad, end, opening, mask or sentinel id.
 
     As with `pathlib.Path`, calling this class gives the subclass that suits the file's content.
     """
@@ -34,6 +44,7 @@ class Vocabulary:
     size: int
     ids: IdLayout
     before_text: str  # What the first word is encoded as following: a space, or nothing.
+    _silent: set[int]  # The ids from the unknown one on that stand for no text.
 
     def __new__(cls, model: bytes, name: str = "") -> "Vocabulary":
         is_json = model.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
@@ -45,7 +56,7 @@ class Vocabulary:
         self.digest = hashlib.sha256(model).hexdigest()
 
     @classmethod
-    def load(cls, path: paths.PathLike) -> "Vocabulary":
+    def load(cls, path: paths.PathLike) -> Self:
         file = paths.as_path(path)
         require(
             paths.exists(file) and not file.is_dir(),
@@ -63,6 +74,10 @@ class Vocabulary:
     def __str__(self) -> str:
         return f"{self.size:,} ids, SHA-256 {self.digest[:12]}"
 
+    def encodes_like(self, other: "Vocabulary") -> bool:
+        """Whether both give every text the same ids. Their files may differ all the same."""
+        return self.digest == other.digest or self._rules() == other._rules()
+
     def encode(self, text: str) -> list[int]:
         """The text's ids, with the opening id if there is one, and without an end id."""
         return self.encode_all([text])[0].tolist()
@@ -73,11 +88,17 @@ class Vocabulary:
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text up to the first end id. Ids that stand for no text are left out."""
-        return self._decode([int(each) for each in itertools.takewhile(_is_not_end, ids)])
+        written = map(int, itertools.takewhile(_is_not_end, ids))
+        first, silent = self.ids.unknown, self._silent
+        return self._decode([i for i in written if first <= i < self.size and i not in silent])
 
     def encode_parts(self, parts: Sequence[tuple[str, str]]) -> list[np.ndarray]:
         """The ids that each separator and the text after it have within a longer text."""
         raise NotImplementedError
+
+    def _rules(self) -> object:
+        """All that decides a text's ids."""
+        return self.digest
 
     def _encode(self, texts: list[str]) -> list[np.ndarray]:
         raise NotImplementedError
@@ -87,44 +108,66 @@ class Vocabulary:
 
 
 class SentencePieceVocabulary(Vocabulary):
+    """A spiece.model. It is PEGASUS's if it has a piece for newlines, and otherwise T5's."""
+
     file_name, before_text = "spiece.model", " "
 
     def __init__(self, model: bytes, name: str = "The vocabulary") -> None:
         super().__init__(model)
-        proto = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
         try:
-            proto.ParseFromString(model)
-        except DecodeError as error:
+            self._read(PieceModel.FromString(model), name)
+        except (DecodeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise UserError(f"{name} is not a SentencePiece model. {_REMEDY}") from error
+
+    def _read(self, proto: Any, name: str) -> None:
         first = tuple(piece.piece for piece in proto.pieces[:4])
         require(bool(first), f"{name} is not a SentencePiece model. {_REMEDY}")
+        has_newline = first == FIRST_PIECES
         require(
-            first[:3] == FIRST_PIECES[:3],
+            first[:3] == FIRST_PIECES[:3]
+            and (not has_newline or proto.pieces[3].type == PieceModel.SentencePiece.USER_DEFINED),
             f"{name} starts with the pieces {' '.join(first)}, but PEGASUS needs "
-            f"{' '.join(FIRST_PIECES)}, and T5 the first three of them. {_REMEDY}",
+            f"{' '.join(FIRST_PIECES)}, the last as a user-defined symbol, and T5 the first "
+            f"three. {_REMEDY}",
         )
-        if first == FIRST_PIECES:
-            self.kind, self.ids = "pegasus", PEGASUS_IDS
+        stored, count = Extras.stored_in(proto), len(proto.pieces)
+        if has_newline:
             # SentencePiece matches this piece before it normalizes. Spelled as a real newline, it
             # is produced by newlines alone, and decodes to one.
             proto.pieces[3].piece = "\n"
-            self.size = len(proto.pieces) + self.ids.piece_offset
+            self.extras = stored or Extras()
+            self.kind, self.ids, self._silent = "pegasus", PEGASUS_IDS, set()
         else:
-            self.size = len(proto.pieces) + 100
-            self.kind, self.ids = "t5", t5_ids(range(self.size - 1, len(proto.pieces) - 1, -1))
-        self.newline_model: bytes = proto.SerializeToString()
+            own = find_sentinels(enumerate(piece.piece for piece in proto.pieces))
+            self.extras = stored or Extras(own or sentinels_after(count, USUAL_SENTINELS))
+            self.kind, self.ids = "t5", t5_ids(self.extras.sentinels)
+            for index in own:  # No text yields a control piece.
+                proto.pieces[index].type = PieceModel.SentencePiece.CONTROL
+            controls = (i for i, piece in enumerate(proto.pieces) if piece.type == piece.CONTROL)
+            self._silent = {self.ids.unknown, *self.ids.sentinels, *controls}
+
+        rules, added = proto.normalizer_spec.precompiled_charsmap, self.extras.added
+        self.normalizer = make_normalizer(rules, has_newline, self.extras)
+        self._finder = TokenFinder(added, self.normalizer)
+        self._added = {
+            each.id: self.normalizer.normalize_str(each.content)
+            if each.normalized
+            else each.content
+            for each in added
+        }
+        self._silent |= {each.id for each in added if each.special}
+        self.pieces_end = count + self.ids.piece_offset  # The id after the last piece's.
+        self.size = 1 + max(self.pieces_end - 1, *self.ids.sentinels, *self._added, 0)
+        self.newline_model: bytes = proto.SerializeToString()  # As it is used.
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=self.newline_model)
+        self._words = None if has_newline else word_tokenizer(proto, self.normalizer)
+
+    def with_extras(self, extras: Extras) -> "SentencePieceVocabulary":
+        return self if extras == self.extras else type(self)(self.model + extras.as_field())
 
     def encode_parts(self, parts: Sequence[tuple[str, str]]) -> list[np.ndarray]:
-        if self.ids.newline is None:
-            return self.encode_all([text for _, text in parts])
-        # SentencePiece puts a space before every text. Where none belongs, a leading newline
-        # takes it, and both are cut off again.
-        texts = [text if before == " " else f"\n{before}{text}" for before, text in parts]
-        return [
-            ids[0 if before == " " else 1 if ids[0] == self.ids.newline else 2 :]
-            for (before, _), ids in zip(parts, self.encode_all(texts), strict=True)
-        ]
+        parts = [(before, text.replace("\r\n", "\n")) for before, text in parts]
+        return self._encode_parts(parts) if parts else []
 
     def spelling(self, text: str) -> str:
         """How the text is normalized in the middle of a line."""
@@ -137,14 +180,77 @@ class SentencePieceVocabulary(Vocabulary):
         unknown = self._processor.unk_id()
         return "".join(piece for piece in pieces if self._processor.piece_to_id(piece) == unknown)
 
+    def _rules(self) -> object:
+        proto = PieceModel.FromString(self.newline_model)
+        trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
+        pieces = [
+            (index, each.piece, each.type, each.score if each.type == each.NORMAL else 0)
+            for index, each in enumerate(proto.pieces)
+            if not SENTINEL.fullmatch(each.piece)
+        ]
+        return (
+            (pieces, trainer.model_type, trainer.treat_whitespace_as_suffix),
+            (normalizer.precompiled_charsmap, normalizer.escape_whitespaces),
+            (normalizer.add_dummy_prefix, normalizer.remove_extra_whitespaces),
+            (self.extras.added, self.extras.keeps_end_spaces),
+        )
+
     def _encode(self, texts: list[str]) -> list[np.ndarray]:
-        encoded = self._processor.encode(texts, return_type="numpy", num_threads=1)
-        return [pieces + self.ids.piece_offset for pieces in encoded]
+        return self._encode_parts([(" ", text) for text in texts])
+
+    def _encode_parts(self, parts: list[tuple[str, str]]) -> list[np.ndarray]:
+        if self._added:
+            return [self._with_added_tokens(*part) for part in parts]
+        return self._as_pieces(parts)
+
+    def _with_added_tokens(self, before: str, text: str) -> np.ndarray:
+        found = self._finder.split(text if before == " " else before + text)
+        if all(isinstance(each, str) for each in found):
+            return self._as_pieces([(before, text)])[0]
+        has_newline = self.ids.newline is not None
+        is_joined = before != " " if has_newline else not before
+        ids: list[int] = []
+        for place, each in enumerate(found):
+            if isinstance(each, int):
+                ids.append(each)
+                continue
+            # In Transformers a word begins after every added token.
+            ids.extend(self._as_pieces([("" if is_joined and not place else " ", each)])[0])
+            # And before one, PEGASUS's tokenizers keep a space.
+            if has_newline and each.endswith(" ") and place + 1 < len(found):
+                ids.append(self._processor.piece_to_id("\u2581") + self.ids.piece_offset)
+        return np.array(ids, np.int32)
+
+    def _as_pieces(self, parts: list[tuple[str, str]]) -> list[np.ndarray]:
+        """SentencePiece puts a space before every text, which not every separator calls for."""
+        if self._words:
+            texts = [f" {text}" if before else text for before, text in parts]
+            return [np.array(each.ids, np.int32) for each in self._words.encode_batch_fast(texts)]
+        if self.ids.newline is None:
+            rows = ((self._processor if b else self._unspaced).encode(text) for b, text in parts)
+            return [np.array(each, np.int32) for each in rows]
+        # A leading newline takes the space, and both are cut off again.
+        texts = [text if before == " " else f"\n{before}{text}" for before, text in parts]
+        pieces = self._processor.encode(texts, return_type="numpy", num_threads=1)
+        encoded = (each + self.ids.piece_offset for each in pieces)
+        return [
+            ids[0 if before == " " else 1 if ids[0] == self.ids.newline else 2 :]
+            for (before, _), ids in zip(parts, encoded, strict=True)
+        ]
+
+    @functools.cached_property
+    def _unspaced(self) -> sentencepiece.SentencePieceProcessor:
+        proto = PieceModel.FromString(self.newline_model)
+        proto.normalizer_spec.add_dummy_prefix = False
+        return sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
 
     def _decode(self, ids: list[int]) -> str:
-        offset, first = self.ids.piece_offset, self.ids.unknown + (self.kind == "t5")
-        end = len(self._processor) + offset
-        return self._processor.decode([each - offset for each in ids if first <= each < end])
+        piece_of, offset = self._processor.id_to_piece, self.ids.piece_offset
+        tokens = [self._added[i] if i in self._added else piece_of(i - offset) for i in ids]
+        text = (_T5_DECODER if self.kind == "t5" else self._processor).decode(tokens)
+        for spaced in _SPACED if self.extras.cleans_up else ():
+            text = text.replace(spaced, spaced.strip())
+        return text
 
 
 class TokenizersVocabulary(Vocabulary):
@@ -167,7 +273,7 @@ class TokenizersVocabulary(Vocabulary):
         tokenizer.pre_tokenizer.add_prefix_space = False
 
         added = tokenizer.get_added_tokens_decoder()
-        self._silent = {*range(len(FIRST_TOKENS)), *(i for i in added if added[i].special)}
+        self._silent = {FIRST_TOKENS.index("<unk>"), *(i for i in added if added[i].special)}
         # Control tokens that are typed stay text. Any others were added in order to be typed.
         for token in added.values():
             token.special = token.content in (*FIRST_TOKENS, MASK_TOKEN)
@@ -198,11 +304,11 @@ class TokenizersVocabulary(Vocabulary):
         return [np.array(each.ids, np.int32) for each in encoded]
 
     def _decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode([i for i in ids if i >= 0 and i not in self._silent])
+        return self._tokenizer.decode(ids)
 
 
 def _require_bart(tokenizer: tokenizers.Tokenizer, name: str) -> None:
-    remedy = "For PEGASUS, give its spiece.model."
+    remedy = "For PEGASUS or T5, give its spiece.model."
     require(
         isinstance(tokenizer.model, tokenizers.models.BPE)
         and isinstance(tokenizer.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel)
@@ -236,6 +342,11 @@ def _with_added_tokens(
 
 def _is_not_end(token: int) -> bool:
     return token != END_ID
+
+
+def sentinels_after(pieces: int, count: int) -> range:
+    """T5 numbers them from the last id down."""
+    return range(pieces + count - 1, pieces - 1, -1)
 
 
 def cut_and_end(ids: np.ndarray, length: int) -> np.ndarray:

@@ -17,6 +17,7 @@ from pegasus_jax.loading.opening import open_checkpoint
 from pegasus_jax.text.vocabulary import Vocabulary
 from tests.interop.barts import save_small_bart
 from tests.interop.foreign import copy_without, update_json
+from tests.interop.test_tokenizers import assert_same_in_a_graph, read
 from tests.texts import SCRIPTS, documents, write_rows
 
 TEXTS = [*documents(20), *SCRIPTS, " two  spaces ", "\n\na\tb\n", "it's 🙂\0"]
@@ -52,6 +53,17 @@ def test_typed_control_tokens_stay_text_and_added_ones_do_not(tmp_path):
     marked = ["The <hl> cat<hl>[SEP]."]
     assert ended(vocabulary, marked) == their_ids(folder, marked)
     assert vocabulary.decode(vocabulary.encode(marked[0])) == "The  cat."
+
+
+def test_spare_rows_keep_the_mask_and_may_belong_to_tokens_of_another_file(bart, ours, tmp_path):
+    folder = copy_without(bart, tmp_path / "model")
+    spare = read(folder, ours.size + 5, ("bart",))
+    assert (spare.digest, spare.ids.token_mask) == (ours.digest, ours.size - 1)
+    assert_same_in_a_graph(spare, TEXTS)
+    update_json(folder / "added_tokens.json", **{"<hl>": ours.size})
+    marked = ["The <hl> cat<hl>."]
+    assert ended(read(folder, ours.size + 5, ("bart",)), marked) == their_ids(folder, marked)
+    assert ours.size in their_ids(folder, marked)[0]
 
 
 def test_a_prefix_space_is_followed_and_saved_limits_are_not(bart, tmp_path):

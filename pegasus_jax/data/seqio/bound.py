@@ -25,7 +25,7 @@ from pegasus_jax.data.readers.records import bad_row_error, doubts_of
 from pegasus_jax.data.readers.split import Record
 from pegasus_jax.data.seqio.source import RecordSource
 from pegasus_jax.data.seqio.tasks import gap_sentences, objective_of
-from pegasus_jax.data.seqio.vocabulary import SeqioVocabulary
+from pegasus_jax.data.seqio.vocabulary import SeqioVocabulary, named_file
 from pegasus_jax.errors import require
 from pegasus_jax.runtime import paths
 from pegasus_jax.text.vocabulary import Vocabulary
@@ -146,7 +146,7 @@ class BoundTask(abc.ABC):
         """Those for which the task names a file itself."""
         features = self.registered.output_features.values()
         found = (getattr(each, "vocabulary", None) for each in features)
-        return [each for each in found if isinstance(each, SeqioVocabulary) and each.path]
+        return list(filter(None, map(named_file, found)))
 
     @functools.cached_property
     def unknown_id(self) -> int:

@@ -19,7 +19,7 @@ from pegasus_jax.data.seqio.replaying import ReplayingTask
 from pegasus_jax.data.seqio.seeking import SeekingTask
 from pegasus_jax.data.seqio.source import Supply
 from pegasus_jax.data.seqio.tasks import make_task
-from pegasus_jax.data.seqio.vocabulary import SeqioVocabulary, lending
+from pegasus_jax.data.seqio.vocabulary import SeqioVocabulary, difference, lending
 from pegasus_jax.errors import UserError, require, suggest
 from pegasus_jax.runtime import paths
 from pegasus_jax.runtime.hashing import stable_hash
@@ -187,6 +187,14 @@ def check_vocabularies(tasks: Iterable[BoundTask], vocabulary: Vocabulary) -> No
         for key in ("inputs", "targets"):
             require(key in task.output_features, f"Task {task.name} has no {key}. {remedy}")
             theirs = task.output_features[key].vocabulary
+            if isinstance(theirs, seqio.SentencePieceVocabulary):
+                cause = difference(theirs, vocabulary)
+                require(
+                    not cause,
+                    f"Task {task.name} encodes its {key} with a SentencePieceVocabulary, which is "
+                    f"another vocabulary: {cause}. {remedy}",
+                )
+                continue
             require(
                 isinstance(theirs, SeqioVocabulary),
                 f"Task {task.name} encodes its {key} with a {type(theirs).__name__}, which is "
@@ -194,7 +202,7 @@ def check_vocabularies(tasks: Iterable[BoundTask], vocabulary: Vocabulary) -> No
             )
             used = theirs.resolve() if theirs.path else vocabulary
             require(
-                used.digest == vocabulary.digest,
+                used.encodes_like(vocabulary),
                 f"Task {task.name} encodes its {key} with another vocabulary ({used}) "
                 f"than the run's ({vocabulary}). {remedy}",
             )

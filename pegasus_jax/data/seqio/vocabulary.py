@@ -13,7 +13,12 @@ import tensorflow_text
 from pegasus_jax.errors import UserError
 from pegasus_jax.runtime import paths
 from pegasus_jax.text.ids import END_ID, PEGASUS_IDS
-from pegasus_jax.text.vocabulary import SentencePieceVocabulary, Vocabulary
+from pegasus_jax.text.vocabulary import (
+    PieceModel,
+    SentencePieceVocabulary,
+    Vocabulary,
+    sentinels_after,
+)
 
 VOCABULARY_VARIABLE = "PEGASUS_VOCAB"
 
@@ -68,22 +73,24 @@ class SeqioVocabulary(seqio.Vocabulary):
         return self.resolve().encode(s.decode() if isinstance(s, bytes) else s)
 
     def _decode(self, ids: Iterable[int]) -> str:
-        return self.resolve().decode(ids)
+        return self.resolve().decode(np.asarray(ids) if tf.is_tensor(ids) else ids)
 
     def _encode_tf(self, s: tf.Tensor) -> tf.Tensor:
         vocabulary = self.resolve()
-        if not isinstance(vocabulary, SentencePieceVocabulary):
+        if (
+            not isinstance(vocabulary, SentencePieceVocabulary)
+            or vocabulary.kind != "pegasus"
+            or vocabulary.extras.added
+        ):
             return _encode_in_python(vocabulary, s)
         lines = tf.strings.regex_replace(s, "\r\n", "\n")
         return _tokenizer(vocabulary.newline_model).tokenize(lines) + vocabulary.ids.piece_offset
 
     def _decode_tf(self, ids: tf.Tensor) -> tf.Tensor:
-        vocabulary = self.resolve()
-        if not isinstance(vocabulary, SentencePieceVocabulary):
-            return _decode_in_python(vocabulary, ids)
-        text_ids = tf.ragged.boolean_mask(ids, ids >= vocabulary.ids.unknown)
-        pieces = tf.cast(text_ids - vocabulary.ids.piece_offset, tf.int32)
-        return _tokenizer(vocabulary.newline_model).detokenize(pieces)
+        return _decode_in_python(self.resolve(), ids)
+
+    # SeqIO's own would first turn a spare row's id into the unknown one, which PEGASUS spells.
+    decode, decode_tf = _decode, _decode_tf
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, SeqioVocabulary) and (
@@ -109,6 +116,39 @@ def lending(vocabulary: SeqioVocabulary) -> Iterator[None]:
         yield
     finally:
         del _lent[loan]
+
+
+def named_file(vocabulary: object) -> SeqioVocabulary | None:
+    """The file that a task's vocabulary names, if it is of a class that a run can use."""
+    if isinstance(vocabulary, seqio.SentencePieceVocabulary):
+        return SeqioVocabulary(str(vocabulary.sentencepiece_model_file))
+    return vocabulary if isinstance(vocabulary, SeqioVocabulary) and vocabulary.path else None
+
+
+def difference(theirs: seqio.SentencePieceVocabulary, ours: Vocabulary) -> str | None:
+    """Why SeqIO's own class, which T5X's tasks use, would not give the run's ids."""
+    path = str(theirs.sentencepiece_model_file)
+    file = load_vocabulary(path)
+    if not (isinstance(ours, SentencePieceVocabulary) and file.kind == ours.kind == "t5"):
+        return "its ids are not laid out as the model's are"
+    if ours.extras.added:
+        return f"it does not know the run's added tokens, such as {ours.extras.added[0].content!r}"
+    if not _as_seqio_reads(file.model).encodes_like(ours):
+        return f"{path} ({file}) has other pieces or rules than the run's ({ours})"
+    sentinels = ours.ids.sentinels
+    after_pieces = sentinels_after(len(PieceModel.FromString(file.model).pieces), theirs.extra_ids)
+    if theirs.extra_ids and after_pieces != sentinels:
+        return f"its extra_ids={theirs.extra_ids} do not give the run's {len(sentinels)} sentinels"
+    used = _as_seqio_reads(theirs.sp_model)
+    if theirs.extra_ids and used.ids.sentinels != sentinels:
+        return "reverse_extra_ids=False numbers its sentinels the other way round"
+    return None if used.encodes_like(ours) else "its normalizer_spec_overrides change the ids"
+
+
+def _as_seqio_reads(model: bytes) -> Vocabulary:
+    proto = PieceModel.FromString(model)
+    proto.DiscardUnknownFields()  # Our extras.
+    return Vocabulary(proto.SerializeToString())
 
 
 def is_lending() -> bool:
@@ -138,7 +178,7 @@ def _tokenizer(model: bytes) -> tensorflow_text.SentencepieceTokenizer:
 
 
 def _encode_in_python(vocabulary: Vocabulary, texts: tf.Tensor) -> tf.Tensor:
-    """TensorFlow has no operation for a tokenizer.json. Several texts give a ragged result."""
+    """TensorFlow has no operation for these tokenizers. Several texts give a ragged result."""
 
     def encode(text: bytes | np.ndarray) -> np.ndarray:
         content = np.asarray(text, object).item()  # Outside a graph, it comes in an array.
