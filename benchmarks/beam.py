@@ -1,4 +1,4 @@
-"""Beam search with BASE, beside Transformers and CTranslate2."""
+"""Beam search beside Transformers and, with BASE, beside CTranslate2."""
 
 import collections
 import functools
@@ -103,23 +103,24 @@ def document_flops(model: ModelConfig, length: int, read: int) -> float:
     return training_flops(model, 1, {"inputs": read, "targets": BEAM * length}) / 3
 
 
-def compare() -> float:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        turns.apart(models.save_for_peers, MODEL, folder)
+def compare(name: str = "base") -> float:
+    model = models.MODELS[name]
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        turns.apart(models.save_for_peers, model, folder)
         contenders: dict[str, turns.Contender] = {
-            OURS: ours,
-            "Transformers": functools.partial(transformers_peer, folder),
+            OURS: functools.partial(ours, model),
+            "Transformers": functools.partial(transformers_peer, folder, model),
         }
-        if importlib.util.find_spec("ctranslate2"):
+        if model == MODEL and importlib.util.find_spec("ctranslate2"):
             turns.apart(convert_for_ctranslate2, folder)
             for kind in ("float32", "int8"):
                 contenders[f"CTranslate2, {kind}"] = functools.partial(
                     ctranslate2_peer, folder, kind
                 )
         records = turns.take_turns(contenders | {MATMUL: models.matmul}, rounds=3)
-    title = f"Beam {BEAM}: BASE, {DOCUMENTS} documents, {INPUT_LENGTH} in, exactly {LENGTH} out"
-    turns.show(title, "Documents", records, document_flops(MODEL, LENGTH, INPUT_LENGTH))
+    title = f"Beam {BEAM}: {name}, {DOCUMENTS} documents, {INPUT_LENGTH} in, exactly {LENGTH} out"
+    turns.show(title, "Documents", records, document_flops(model, LENGTH, INPUT_LENGTH))
     for peer in list(contenders)[1:]:
         pairs = zip(records[OURS].first_result, records[peer].first_result, strict=True)
         print(f"{peer} wrote {sum(a == b for a, b in pairs)} of our {DOCUMENTS} summaries.")

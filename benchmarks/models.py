@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.turns import Round
+from pegasus_jax.families import t5
 from pegasus_jax.model.config import ModelConfig
 from pegasus_jax.runtime.memory import keep_freed_memory
 
@@ -14,6 +15,7 @@ MODELS = {
     "small": ModelConfig(16103, 256, 1024, 4, 4, 4),
     "base": ModelConfig(96103, 768, 3072, 12, 12, 12),
     "large": ModelConfig(96103, 1024, 4096, 16, 16, 16),
+    "t5_small": ModelConfig(32128, 512, 2048, 8, 6, 6, **t5.FAMILY.defaults, family="t5"),
 }
 POSITIONS = 512
 DROPOUT = 0.1
@@ -33,6 +35,8 @@ def our_weights(model: ModelConfig) -> tuple[Any, Any]:
 
     def draw(path: Any, leaf: Any) -> jax.Array:
         values = (rng.random(leaf.shape, np.float32) - 0.5) * (12 / model.hidden_size) ** 0.5
+        if model.family == "t5" and "query" in jax.tree_util.keystr(path):
+            values /= model.head_size**0.5  # Or tiny attention weights would slow PyTorch down.
         return jax.device_put(values + (path[-1].key == "scale"), leaf.sharding)
 
     return jax.tree.map_with_path(draw, abstract_weights(model, mesh)), mesh

@@ -13,7 +13,7 @@ from pegasus_jax.interop.generation import GENERATION_FILE
 from pegasus_jax.interop.weight_files import SAFETENSORS_FILE
 from pegasus_jax.model.family import family_named
 
-OPTIONS_FILE, OPTIONS_FORMAT = "translate_options.json", 1
+OPTIONS_FILE, OPTIONS_FORMAT = "translate_options.json", 2
 MODEL_FILE = "model.bin"
 
 
@@ -38,8 +38,14 @@ def convert(source: Path, out: Path, about: Description, dtype: str) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from ctranslate2.converters import TransformersConverter
 
+    class Converter(TransformersConverter):
+        def load_tokenizer(self, *arguments: Any, **options: Any) -> Any:
+            tokenizer = super().load_tokenizer(*arguments, **options)
+            tokenizer.add_tokens(_spare_tokens(about))  # It needs a name for every row.
+            return tokenizer
+
     others = sorted(set(os.listdir(source)) - {SAFETENSORS_FILE, CONFIG_FILE})
-    TransformersConverter(str(source), copy_files=others).convert(str(out), quantization=dtype)
+    Converter(str(source), copy_files=others).convert(str(out), quantization=dtype)
     config = json.loads((out / CONFIG_FILE).read_bytes())
     config["layer_norm_epsilon"] = about.model.layer_norm_epsilon  # Lost on the way here.
     tokens = json.loads((out / "shared_vocabulary.json").read_bytes())
@@ -50,9 +56,14 @@ def convert(source: Path, out: Path, about: Description, dtype: str) -> None:
         (out / name).write_text(json.dumps(content, indent=2) + "\n")
 
 
+def _spare_tokens(about: Description) -> list[str]:
+    return [f"<spare_{row}>" for row in range(about.vocabulary.size, about.model.vocab_size)]
+
+
 def _options(generation: dict[str, Any], tokens: list[str], about: Description) -> dict[str, Any]:
     """CTranslate2 takes its settings at each call. Its lengths do not count the end token."""
     decoding = about.decoding
+    suppressed = [tokens[each] for each in generation["suppress_tokens"]] + _spare_tokens(about)
     options = {
         "beam_size": decoding.beam_size,
         "length_penalty": decoding.alpha,
@@ -61,13 +72,14 @@ def _options(generation: dict[str, Any], tokens: list[str], about: Description) 
         "min_decoding_length": max(decoding.min_length - 1, 0),
         "no_repeat_ngram_size": decoding.no_repeat_ngram_size,
         "repetition_penalty": decoding.repetition_penalty,
-        "suppress_sequences": [[tokens[each]] for each in generation["suppress_tokens"]],
+        "suppress_sequences": [[token] for token in suppressed],
     }
     if decoding.temperature:
         options["sampling_temperature"] = decoding.temperature
         options |= {"sampling_topk": decoding.top_k, "sampling_topp": decoding.top_p}
     prefix = [tokens[generation["forced_bos_token_id"]]] if decoding.force_start else []
-    return {"format": OPTIONS_FORMAT, "target_prefix": prefix, "options": options}
+    reading = {"prefix": about.prefix, "truncation_side": about.truncation_side}
+    return {"format": OPTIONS_FORMAT, **reading, "target_prefix": prefix, "options": options}
 
 
 def ctranslate2_caveats(about: Description) -> list[str]:

@@ -1,4 +1,4 @@
-"""Small BARTs that Transformers and tokenizers make by themselves, and comparisons for any BART."""
+"""Small BARTs that Transformers and tokenizers make by themselves, and comparisons for any model."""
 
 import jax
 import numpy as np
@@ -50,28 +50,34 @@ def load(name, **options):
     return transformers.AutoTokenizer.from_pretrained(name), peer.eval()
 
 
+def longest_input(tokenizer, peer):
+    return getattr(peer.config, "max_position_embeddings", tokenizer.model_max_length)
+
+
 def generate(name, texts, **settings):
     tokenizer, peer = load(name)
-    most = peer.config.max_position_embeddings
+    most = longest_input(tokenizer, peer)
     inputs = tokenizer(texts, padding=True, truncation=True, max_length=most, return_tensors="pt")
     ids = peer.generate(**inputs, **settings)
     return [text.strip() for text in tokenizer.batch_decode(ids, skip_special_tokens=True)]
 
 
-def largest_logit_error(name, rows, mesh=None, loaded=None):
-    """Each side encodes the texts with its own tokenizer."""
+def largest_logit_error(name, rows, mesh=None, loaded=None, *, relative=False):
+    """Each side encodes the texts with its own tokenizer. `relative`: to the largest logit."""
     tokenizer, peer = loaded or load(name)
-    vocabulary, most = open_checkpoint(name).about.vocabulary, peer.config.max_position_embeddings
+    about, most = open_checkpoint(name).about, longest_input(tokenizer, peer)
     ours, theirs = [], []
     for texts in ([row[key] for row in rows] for key in ("document", "summary")):
-        cut = [cut_and_end(ids, most) for ids in vocabulary.encode_all(texts)]
+        cut = [cut_and_end(ids, most) for ids in about.vocabulary.encode_all(texts)]
         ours.append(np.stack([np.pad(ids, (0, max(map(len, cut)) - len(ids))) for ids in cut]))
         options = {"padding": True, "truncation": True, "max_length": most}
         theirs.append(tokenizer(texts, return_tensors="pt", **options))
     with torch.no_grad():
         expected = peer(**theirs[0], labels=theirs[1].input_ids).logits.numpy()
-    logits = our_logits(name, *ours, mesh)[..., [2, 0, 1, *range(3, vocabulary.size)]]
-    return np.abs(logits - expected)[ours[1] != 0].max()
+    first = [2, 0, 1] if about.vocabulary.kind == "bart" else [0, 1, 2]
+    logits = our_logits(name, *ours, mesh)[..., [*first, *range(3, about.model.vocab_size)]]
+    error = np.abs(logits - expected)[ours[1] != 0].max()
+    return error / np.abs(expected[ours[1] != 0]).max() if relative else error
 
 
 def losses_of_both(name, batches, config, lengths):
@@ -82,7 +88,8 @@ def losses_of_both(name, batches, config, lengths):
     """
     source, mesh, lora = open_checkpoint(name), mesh_of(), NO_LORA
     about, base = source.about, source.about.adaptation.base if source.about.adaptation else name
-    off = dict.fromkeys(("dropout", "attention_dropout", "activation_dropout"), 0.0)
+    rates = "dropout", "attention_dropout", "activation_dropout"
+    off = dict.fromkeys(["dropout_rate"] if about.model.family == "t5" else rates, 0.0)
     tokenizer, peer = load(base, dtype=torch.float64, **off)
     parameters = {"weights": weights_at(base)}
     if about.adaptation:
@@ -115,7 +122,10 @@ def losses_of_both(name, batches, config, lengths):
         )
         logits = peer(**inputs, labels=targets.input_ids).logits
         loss = torch.nn.functional.cross_entropy(
-            logits.flatten(0, 1), targets.input_ids.flatten(), ignore_index=1, label_smoothing=0.1
+            logits.flatten(0, 1),
+            targets.input_ids.flatten(),
+            ignore_index=tokenizer.pad_token_id,
+            label_smoothing=0.1,
         )
         loss.backward()
         optimizer.step()

@@ -44,7 +44,7 @@ def save_small_t5(folder, form="t5"):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(documents(100)),
         model_writer=(pieces := io.BytesIO()),
-        vocab_size=70,
+        vocab_size=56,
         pad_id=0,
         eos_id=1,
         unk_id=2,
