@@ -1,4 +1,4 @@
-"""Small BARTs that Transformers and tokenizers make by themselves, and comparisons for any model."""
+"""Small BARTs that Transformers and tokenizers make themselves, and comparisons for any model."""
 
 import jax
 import numpy as np

@@ -59,6 +59,7 @@ def test_beam_summaries_of_real_articles_equal_those_of_transformers(real_data, 
 def test_twenty_losses_equal_those_of_pytorch(real_data, name):
     rows = [row | {"document": f"summarize: {row['document']}"} for row in emails(real_data, 80)]
     batches = [rows[start : start + 4] for start in range(0, 80, 4)]
-    ours, theirs = barts.losses_of_both(released(name), batches, OptimizerConfig(1e-3), (96, 16))
+    # At 1e-3 rounding grows with each step: PyTorch's own fp32 ends 7e-4 away from its fp64.
+    ours, theirs = barts.losses_of_both(released(name), batches, OptimizerConfig(2e-4), (96, 16))
     print("The largest relative difference is", np.abs(np.divide(ours, theirs) - 1).max())
     np.testing.assert_allclose(ours, theirs, rtol=2e-5)

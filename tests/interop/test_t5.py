@@ -99,7 +99,7 @@ def test_beams_equal_those_of_generate_while_slots_and_rows_are_used_again(flan,
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "config", [OptimizerConfig(0.01), OptimizerConfig(0.003, name="adamw")], ids=lambda x: x.name
+    "config", [OptimizerConfig(0.003), OptimizerConfig(0.003, name="adamw")], ids=lambda x: x.name
 )
 def test_twenty_losses_equal_those_of_pytorch(flan, config):
     batches = [pairs(4, seed) for seed in range(20)]
