@@ -84,12 +84,15 @@ def candidates_of(run: Run, workdir: WorkDirectory, mesh: Mesh) -> Candidates:
     config, calibration, source = run.config, run.config.calibration, run.source
     if source:  # A run that has saved a step has them all.
         search = candidate_search(calibration, config.decoding, config.data.target_length)
+        about = dataclasses.replace(source.about, decoding=search, unfollowed={})
         writer = functools.partial(
             Writer,
-            source,
-            search,
+            dataclasses.replace(source, about=about),
+            {"min_length": search.min_length} if "Decoding.min_length" in config.bound else {},
             n_best=calibration.candidates,
             input_length=config.data.input_length,
+            prefix=config.data.prefix,
+            truncation_side=config.data.truncation_side,
             batch_size=config.training.batch_size // config.step.microbatches,
             mesh=config.mesh,
             compute=config.compute,

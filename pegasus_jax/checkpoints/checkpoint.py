@@ -11,7 +11,7 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from pegasus_jax.runtime.hashing import digest
 from pegasus_jax.runtime.internals import COMMIT_FILE, UNFINISHED_SUFFIX
 from pegasus_jax.store import formats
 from pegasus_jax.text.vocabulary import SentencePieceVocabulary, TokenizersVocabulary, Vocabulary
+from pegasus_jax.text.window import Side
 
 ABOUT, DESCRIPTION_FILE, DOCUMENTS_FILE = "about", "checkpoint.json", "documents.bin"
 STEP_FOLDERS = "checkpoints", "best"  # Of a work directory.
@@ -80,7 +81,7 @@ class Description:
     fields: tuple[str, str] = ("", "")  # The document and summary that it was fine-tuned on.
     documents: Fingerprints = NO_DOCUMENTS  # Those that it or its ancestors were fine-tuned on.
     prefix: str = ""  # What it expects before each document.
-    truncation_side: Literal["right", "left"] = "right"  # Which end a long document loses.
+    truncation_side: Side = "right"
     # Why an imported model's decoding cannot be followed, by the setting that would replace that.
     unfollowed: dict[str, str] = dataclasses.field(default_factory=dict)
 

@@ -69,9 +69,13 @@ def inspect(options: Options) -> None:
         "fine_tuned_on": len(about.documents),
         "input_length": about.input_length,
         "target_length": about.target_length,
+        "prefix": about.prefix,
+        "truncation_side": about.truncation_side,
         "decoding": dataclasses.asdict(about.decoding),
         "origin": about.origin,
     }
+    if causes := list(about.unfollowed.values()):
+        facts["unfollowed"] = about.unfollowed if options.json else " ".join(causes)
     if adaptation := about.adaptation:
         facts["adapter"] = dataclasses.asdict(adaptation.lora) | {"base": adaptation.base}
     if not options.json:
@@ -79,6 +83,7 @@ def inspect(options: Options) -> None:
             facts[name] = ", ".join(f"{key}={value}" for key, value in facts[name].items())
         facts["vocabulary"] = str(about.vocabulary)
         facts["fields"] = " and ".join(filter(None, about.fields)) or "the usual ones"
+        facts["prefix"] = repr(about.prefix) if about.prefix else "none"
         facts["fine_tuned_on"] = f"{len(about.documents):,} known documents"
         facts["origin"] = ", then ".join(map(_describe_stage, about.origin))
     console.show_facts(facts, as_json=options.json)

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 def add_decoding(parser: Parser) -> None:
     parser.add_argument("--checkpoint", required=True, metavar="PATH", help=flags.CHECKPOINT_HELP)
-    flags.add_input_length(parser)
+    flags.add_input(parser)
+    flags.add_long_documents(parser)
     text = "documents at a time; fewer of those over 1,024 tokens"
     parser.add_argument("--batch-size", type=flags.positive, default=16, metavar="N", help=text)
     flags.add_mesh(parser)
@@ -75,6 +76,7 @@ def open_model(
     from pegasus_jax.runtime import devices, hosts, paths
     from pegasus_jax.runtime.compilation_cache import keep_compiled_programs
     from pegasus_jax.runtime.hardware import HardwareConfig
+    from pegasus_jax.text.window import report_prefix
 
     run = parsing.load(*flags.gin_inputs(options))
     hardware = run.hardware if is_batch_job else HardwareConfig()
@@ -87,12 +89,16 @@ def open_model(
         name = hosts.from_first(lambda: held.standing_for(options.checkpoint))
     checkpoint = open_on_all_hosts(name)
     run = run.with_defaults(to_use(checkpoint.about, run))
+    hosts.together(lambda: checkpoint.about.decoding_with(run.given_decoding()))  # Before the data.
+    report_prefix(run.data.prefix)
     load_writer = functools.partial(
         Writer,
         checkpoint,
         run.given_decoding(),
         n_best=vars(options).get("n_best") or 1,
         input_length=run.data.input_length,
+        prefix=run.data.prefix,
+        truncation_side=run.data.truncation_side,
         batch_size=options.batch_size,
         mesh=run.mesh,
         compute=run.compute,

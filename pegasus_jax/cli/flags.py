@@ -84,12 +84,19 @@ def add_data(parser: Parser) -> None:
 def add_examples(parser: Parser) -> None:
     text = "a SentencePiece model, or BART's tokenizer.json"
     bind(parser, "--vocab", "Data.vocab", text, metavar="FILE")
-    add_input_length(parser)
+    add_input(parser)
     bind(parser, "--target-length", "Data.target_length", "tokens in a target row", type=int)
 
 
-def add_input_length(parser: Parser) -> None:
+def add_input(parser: Parser) -> None:
     bind(parser, "--input-length", "Data.input_length", "tokens in an input row", type=int)
+    text = "put before each document, in place of the checkpoint's; '' for none"
+    bind(parser, "--prefix", "Data.prefix", text, metavar="TEXT")
+
+
+def add_long_documents(parser: Parser) -> None:
+    text = "what becomes of a document that does not fit --input-length (default: cut)"
+    parser.add_argument("--long-documents", choices=["cut"], default="cut", help=text)
 
 
 def add_objective(parser: Parser) -> None:

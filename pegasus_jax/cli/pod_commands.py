@@ -72,6 +72,8 @@ def add_commands(commands: Commands) -> None:
             train_commands.add_training_flags(parser)
         if stage == "pretrain":
             flags.add_objective(parser)
+        if stage == "finetune":
+            flags.add_long_documents(parser)
     _add_action(actions, attach).add_argument("--detach", action="store_true", help=_DETACH_HELP)
     flags.add_json(_add_action(actions, status))
     _add_action(actions, logs).add_argument("--follow", action="store_true", help="wait for more")

@@ -21,6 +21,8 @@ def add_commands(commands: Commands) -> None:
         flags.add_tpu(parser)
         if command is not finetune:
             flags.add_objective(parser)
+        if command is not pretrain:
+            flags.add_long_documents(parser)
         if command is plan:
             parser.add_argument("--stage", choices=("pretrain", "finetune"), default="pretrain")
             text = "choose and estimate by arithmetic alone, without the TPU compiler"

@@ -70,6 +70,8 @@ def to_use(about: Description, config: RunConfig) -> Values:
         "Data.input_length": about.input_length,
         "Data.target_length": about.target_length,
         "Data.preferred_fields": about.fields,
+        "Data.prefix": about.prefix,
+        "Data.truncation_side": about.truncation_side,
     }
 
 

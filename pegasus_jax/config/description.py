@@ -16,6 +16,7 @@ from pegasus_jax.data.fingerprints import NO_DOCUMENTS, Fingerprints
 from pegasus_jax.model.family import pattern_of
 from pegasus_jax.model.weights import count_parameters
 from pegasus_jax.store.origin import Origin
+from pegasus_jax.text.window import report_prefix
 from pegasus_jax.training.step import count_trained
 from pegasus_jax.training.workdir import manifest_digests
 
@@ -60,6 +61,7 @@ def describe(
         stage["language_given"] = bool(run.given_language)
         origin.append(stage | {"weights": own.weights, "data": own.data, "run": own.digest})
     record = {"config": run.config.values(), **manifest_digests(task.settings.manifest)}
+    record["min_length_gives_way"] = _minimum_gives_way(run, resumed)
     was_trained = bool(parent and parent.about.decoder_trained)
     return Description(
         step=resumed.about.step if resumed else 0,
@@ -75,7 +77,17 @@ def describe(
         adaptation=adaptation,
         fields=fields_of(run),
         documents=trained_documents(parent, first if run.stage == "finetune" else ()),
+        prefix=data.prefix,
+        truncation_side=data.truncation_side,
     )
+
+
+def _minimum_gives_way(run: Run, resumed: Checkpoint | None) -> bool:
+    """Only one from --init-from does. A resumed run may name its own again, as config.gin does."""
+    given = run.config.given.get("Decoding.min_length")
+    if resumed and given in (None, resumed.about.decoding.min_length):
+        return resumed.about.run.get("min_length_gives_way", False)
+    return given is None and run.config.decoding.min_length > 0
 
 
 def fields_of(run: Run) -> tuple[str, str]:
@@ -95,6 +107,8 @@ def log_plan(run: Run, mesh: Mesh, cases: int) -> None:
             del objective["gap_ratio"]
         chosen = (f"{name}={value}" for name, value in objective.items() if value)
         log.info("Objective: %s; language %s.", ", ".join(chosen), data.language)
+    if run.stage == "finetune" or (not config.objective.hides_spans and config.objective.strategy):
+        report_prefix(data.prefix)
     fall = f"falling after {max(optimizer.flat_steps, optimizer.warmup_steps):,}"
     fall += (
         f" ({optimizer.schedule}, to {optimizer.decay_steps:,})" if optimizer.decay_steps else ""

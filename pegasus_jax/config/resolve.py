@@ -75,6 +75,7 @@ class Run:
             f"{vocabulary.size} ids. Remove that binding: the size is taken from the vocabulary.",
         )
         check_decoding(config.decoding, config.model, vocabulary.ids)
+        config.data.window(vocabulary)  # Refuses a prefix that leaves no room.
         for objective in (each for task in self.tasks for each in task.objectives):
             check_masks(objective, vocabulary)
         tasks = tuple(registry.rebind(task, vocabulary=vocabulary) for task in self.tasks)
@@ -116,7 +117,8 @@ def resolve_run(stage: TrainingStage, config: RunConfig, site: Site) -> Run:
         warm_start.check_source(source, config.model, kept, trains_decoder=trains_decoder)
     _check_method(config, source)
     if config.calibration.candidates and not resumed:
-        check_calibration(bound, source, config.decoding, config.data.target_length)
+        least = config.given.get("Decoding.min_length", 0)
+        check_calibration(bound, source, least, config.data.target_length)
         check_directions(config.calibration, config.training)
     require(
         bool(resumed or config.decoding.max_length)

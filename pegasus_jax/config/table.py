@@ -48,6 +48,8 @@ RULES = {
     "Data.vocab_lowercase":         Rule("fixed",  "resume", "vpf",  "v"),
     "Data.input_length":            Rule("fixed",  "resume", "pfe",  "pfe"),
     "Data.target_length":           Rule("fixed",  "resume", "pfe",  "pfe"),
+    "Data.prefix":                  Rule("fixed",  "always", "pfe",  "pfe", is_derived=True),
+    "Data.truncation_side":         Rule("fixed",  "always", "pfe",  "pfe", is_derived=True),
     "Data.length_groups":           Rule("free",   "resume", "pf",   "pf"),
     "Data.pack":                    Rule("fixed",  "resume", "pf",   "pf"),
 

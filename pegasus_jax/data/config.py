@@ -6,6 +6,8 @@ from typing import Literal
 
 from pegasus_jax.errors import require
 from pegasus_jax.model.config import MAX_LENGTH
+from pegasus_jax.text.vocabulary import Vocabulary
+from pegasus_jax.text.window import Side, Window
 
 TFDS_PREFIX = "tfds:"
 _MOST_LENGTH_GROUPS = 8
@@ -46,6 +48,8 @@ class DataConfig:
     vocab_lowercase: bool = False
     input_length: int = 512
     target_length: int = 256
+    prefix: str = ""  # Before each document.
+    truncation_side: Side = "right"
     pack: bool = True
     # Unpacked batches hold documents of like length. Rows have so many lengths, each half the last.
     length_groups: int = 1
@@ -75,3 +79,6 @@ class DataConfig:
     @property
     def sequence_length(self) -> dict[str, int]:
         return {"inputs": self.input_length, "targets": self.target_length}
+
+    def window(self, vocabulary: Vocabulary) -> Window:
+        return Window(vocabulary, self.input_length, self.prefix, self.truncation_side)

@@ -46,14 +46,21 @@ def collect_cases(
     for outcome in outcomes:
         outcome.count(counts, task)
         features = outcome.record if isinstance(outcome.record, dict) else {}
-        raw = [None, None] if task.makes_gaps else outcome.texts
+        text, summary = [None, None] if task.makes_gaps else outcome.texts
         for example in outcome.examples:
-            document, reference = (
-                (decode(ids) if text is None else text).strip()
-                for text, ids in zip(raw, (example.inputs, example.targets), strict=True)
+            whole, index = task.document_of(outcome), len(cases) + skipped(counts)
+            document = task.window.document_in(example.inputs) if text is None else whole
+            reference = decode(example.targets) if summary is None else summary
+            cases.append(
+                Case(
+                    index,
+                    example,
+                    document.strip(),
+                    reference.strip(),
+                    features,
+                    fingerprint(whole),
+                )
             )
-            index, mark = len(cases) + skipped(counts), fingerprint(task.document_of(outcome))
-            cases.append(Case(index, example, document, reference, features, mark))
         if limit and len(cases) >= limit:
             break
     return cases[:limit], counts
@@ -96,9 +103,8 @@ def load_cases(
     warn_of_suspect_records(f"{task.name} ({split})", counts)
     if counts["inputs_cut"] > counts["examples"] / 2:
         log.warning(
-            "%d of %d documents are cut to their first %d tokens. A larger --input-length keeps "
-            "more. %s",
-            *(counts["inputs_cut"], counts["examples"], task.data.input_length, LONG_DOCUMENTS),
+            "%d of %d documents are cut to their %s. A larger --input-length keeps more. %s",
+            *(counts["inputs_cut"], counts["examples"], task.window.kept, LONG_DOCUMENTS),
         )
     if skipped(counts):
         log.warning("%d broken or empty records are left out of the scores.", skipped(counts))

@@ -5,8 +5,6 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
-import numpy as np
-
 from pegasus_jax.checkpoints.checkpoint import Checkpoint
 from pegasus_jax.data.config import DataConfig
 from pegasus_jax.data.objectives.config import ObjectiveConfig
@@ -23,6 +21,7 @@ from pegasus_jax.inference.resuming import summarize_rest
 from pegasus_jax.inference.writer import Result, Writer
 from pegasus_jax.metrics import rouge
 from pegasus_jax.runtime import hosts, paths
+from pegasus_jax.text.window import Input
 from pegasus_jax.text.words import language_code
 
 
@@ -58,7 +57,7 @@ def evaluate(
     is_mixture, held = len(tasks) > 1, HeldWeights(folder) if folder else None
 
     def prepare(task: BoundTask) -> tuple[list[Case], Setup, Results | None]:
-        """The Setup lacks the writer's dtype and decoding settings."""
+        """The Setup lacks the writer's dtype, decoding settings and rules."""
         saved = _results_in(folder / task.name if folder and is_mixture else folder)
         splits = hosts.together(lambda: task.task.splits)
         chosen = split or ("test" if "test" in splits else "validation")
@@ -110,7 +109,12 @@ def evaluate(
         return cases, setup, saved
 
     def score(task: BoundTask, cases: list[Case], setup: Setup, saved: Results | None) -> Any:
-        setup = dataclasses.replace(setup, dtype=writer.dtype, decoding=vars(writer.decoding))
+        writer.go_on_from(
+            lambda: saved.earlier_origin(checkpoint) if saved and not overwrite else None
+        )
+        setup = dataclasses.replace(
+            setup, dtype=writer.dtype, decoding=vars(writer.decoding), rules=writer.rules
+        )
         earlier = hosts.from_first(
             lambda: saved.resume(setup, cases, checkpoint, overwrite=overwrite) if saved else []
         )
@@ -157,8 +161,8 @@ def _predict(
         for case, summary in zip(cases[len(rows) :], summaries, strict=False):
             rows.append(Prediction(case.index, summary, case.reference, case.document))
 
-    def ids_from(start: int) -> Iterator[np.ndarray]:
-        return (case.example.inputs[:-1] for case in cases[start:])  # Without the end id.
+    def ids_from(start: int) -> Iterator[Input]:
+        return (Input(case.example.inputs) for case in cases[start:])  # Cuts were told already.
 
     def save(new: list[Result]) -> None:
         is_first_group = len(rows) == len(earlier)

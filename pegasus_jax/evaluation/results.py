@@ -59,12 +59,13 @@ class Setup:
     decoding: dict[str, Any]
     # The `index` of each row whose document the checkpoint was fine-tuned on.
     trained_on: list[int] = dataclasses.field(default_factory=list)
+    rules: dict[str, Any] = dataclasses.field(default_factory=dict)  # The Writer's.
 
     @property
     def origin(self) -> Origin:
         """Of the predictions."""
         settings = {"input_length": self.input_length, "dtype": self.dtype, **self.decoding}
-        return Origin(self.model, self.data, settings)
+        return Origin(self.model, self.data, settings | self.rules)
 
     @property
     def source(self) -> str:

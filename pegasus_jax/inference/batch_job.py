@@ -7,8 +7,6 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
-import numpy as np
-
 from pegasus_jax.checkpoints.checkpoint import Checkpoint
 from pegasus_jax.data.readers import Fields, Row
 from pegasus_jax.data.readers.fields import whole_characters
@@ -22,6 +20,7 @@ from pegasus_jax.inference.writer import Candidate, Result, Writer
 from pegasus_jax.runtime import hosts, paths
 from pegasus_jax.store.guard import require_outside
 from pegasus_jax.store.origin import Origin
+from pegasus_jax.text.window import Input
 
 log = logging.getLogger(__name__)
 
@@ -85,11 +84,11 @@ def run_batch_job(
     def begin() -> int | None:
         settings: dict[str, Any] = {"skip_bad_rows": job.skip_bad_rows, "n_best": job.n_best}
         settings |= {"keep": ",".join(job.keep), "input_length": writer.input_length}
-        settings |= {"dtype": writer.dtype, **vars(writer.decoding)}
+        settings |= {"dtype": writer.dtype, **vars(writer.decoding), **writer.rules}
         origin = Origin(checkpoint.digest, archive.digest, settings)
         return folder.begin(origin, checkpoint, archive.narrowest_mode(job.out.parent))
 
-    def ids_from(start: int) -> Iterator[np.ndarray]:
+    def ids_from(start: int) -> Iterator[Input]:
         # A bad row goes through as an empty document, and so keeps its number.
         for row, _ in itertools.islice(archive.rows(), start, None):
             yield writer.document_ids(row.values[0] if isinstance(row, Row) else "")
@@ -110,6 +109,7 @@ def run_batch_job(
 
     try:
         counts, writer = hosts.from_first(read), load_writer()
+        writer.go_on_from(lambda: folder.earlier_origin(checkpoint))
         done, total = hosts.from_first(begin), counts["rows"]
         if done is None:
             log.info(f"{job.out} is finished already.")

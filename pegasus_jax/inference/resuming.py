@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-import numpy as np
 from tqdm import tqdm
 
 from pegasus_jax.decoding.shapes import USUAL_INPUT_ROW, affordable_rows
@@ -15,6 +14,7 @@ from pegasus_jax.errors import Preempted
 from pegasus_jax.inference.writer import MOST_BATCHES, Result, Writer
 from pegasus_jax.runtime import heartbeat, hosts, stop
 from pegasus_jax.store.journal import Journal
+from pegasus_jax.text.window import Input
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _LINE_SECONDS = 15
 
 def summarize_rest(
     writer: Writer,
-    ids_from: Callable[[int], Iterator[np.ndarray]],
+    ids_from: Callable[[int], Iterator[Input]],
     done: int,
     total: int,
     save: Callable[[list[Result]], None],
@@ -40,7 +40,7 @@ def summarize_rest(
     if not groups:
         return
 
-    def inputs() -> Iterator[list[np.ndarray]]:
+    def inputs() -> Iterator[list[Input]]:
         ids = ids_from(groups[0].start)
         yield from (list(itertools.islice(ids, len(group))) for group in groups)
 

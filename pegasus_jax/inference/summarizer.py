@@ -3,19 +3,22 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from pegasus_jax.errors import require
 from pegasus_jax.inference.writer import Result, Writer
 from pegasus_jax.loading.opening import open_on_all_hosts
 from pegasus_jax.runtime import hosts, paths
-from pegasus_jax.text.vocabulary import cut_and_end
+from pegasus_jax.text.ids import END_ID
+from pegasus_jax.text.window import report_prefix, require_text
 
 
 class Summarizer:
     """Summarizes with a checkpoint's model and vocabulary.
 
     `settings` are those of gin's Decoding section, such as beam_size and max_length. Those left
-    out are the checkpoint's. On several hosts all make the same calls, and all get the summaries
-    of the first host's documents.
+    out are the checkpoint's, as is the prefix. On several hosts all make the same calls, and all
+    get the summaries of the first host's documents.
     """
 
     def __init__(
@@ -24,14 +27,21 @@ class Summarizer:
         *,
         n_best: int = 1,
         input_length: int | None = None,
+        prefix: str | None = None,
         batch_size: int = 16,
         **settings: Any,
     ) -> None:
         hosts.connect()
         source, self._given = open_on_all_hosts(checkpoint), _given(settings)
         self._writer = Writer(
-            source, self._given, n_best=n_best, input_length=input_length, batch_size=batch_size
+            source,
+            self._given,
+            n_best=n_best,
+            input_length=input_length,
+            prefix=prefix,
+            batch_size=batch_size,
         )
+        report_prefix(self._writer.window.prefix)
 
     def summarize(self, documents: Iterable[str], **settings: Any) -> list[str]:
         """A summary for each document, in order. That of an empty document is empty."""
@@ -50,16 +60,17 @@ class Summarizer:
         shared = {"settings": sorted(given.items()), "n_best": n_best}
         hosts.require_agreement(shared, "Give all the same.")
         decoding = writer.decoding.under(self._given | given).override(given)
-        return writer.results(documents, writer.settings(decoding, n_best))
+        gives_way = "min_length" not in self._given | given
+        return writer.results(documents, writer.settings(decoding, n_best, gives_way=gives_way))
 
     def log_likelihood(self, documents: Iterable[str], summaries: Iterable[str]) -> list[float]:
         """For each pair, the summed natural logs of the summary's tokens, the end one included."""
-        writer, limit = self._writer, self._writer.input_length
+        writer = self._writer
         pairs = hosts.from_first(lambda: _encode_pairs(writer, documents, summaries))
-        writer.report_cut(len(pairs), sum(len(ids) == limit for ids, _ in pairs))
-        longest = writer.longest_summary
-        ended = [(cut_and_end(one, limit), cut_and_end(other, longest)) for one, other in pairs]
-        return writer.log_likelihood_ids(ended)
+        writer.report_cut(len(pairs), sum(is_cut for *_, is_cut in pairs))
+        return writer.log_likelihood_ids(
+            [(np.array(one), np.array(other)) for one, other, _ in pairs]
+        )
 
 
 def _encode_pairs(writer: Writer, documents: Iterable[str], summaries: Iterable[str]) -> list[Any]:
@@ -71,16 +82,18 @@ def _encode_pairs(writer: Writer, documents: Iterable[str], summaries: Iterable[
         f"There are {len(documents):,} documents and {len(summaries):,} summaries. Give a "
         "summary for each document; to compare several, repeat the document.",
     )
-    pairs, opening = [], list(writer.vocabulary.ids.opening)  # Which empty text is not given.
+    pairs, empty = [], [*writer.vocabulary.ids.opening, END_ID]  # No text gives no opening id.
     for number, (document, summary) in enumerate(zip(documents, summaries, strict=True), 1):
         inputs = writer.document_ids(document, f"Document {number}")
-        targets = writer.ids_of(summary, f"Summary {number}")
+        require_text(summary, f"Summary {number}")
+        targets = writer.vocabulary.encode(summary.strip())
         require(
             len(targets) < writer.longest_summary,
             f"Summary {number} has {len(targets) + 1:,} tokens, and this model takes "
             f"{writer.longest_summary:,}. Shorten it.",
         )
-        pairs.append([ids.tolist() or opening for ids in (inputs, targets)])
+        ids = empty if inputs.is_empty else inputs.ids.tolist()
+        pairs.append([ids, [*targets, END_ID] if targets else empty, inputs.is_cut])
     return pairs
 
 

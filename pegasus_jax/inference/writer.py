@@ -19,19 +19,21 @@ from pegasus_jax.decoding.config import DecodingConfig, is_whole
 from pegasus_jax.decoding.decode import LaidOut
 from pegasus_jax.decoding.likelihood import BatchScorer, Pair
 from pegasus_jax.decoding.settings import Settings, check_decoding
-from pegasus_jax.errors import RunError, UserError, require
+from pegasus_jax.errors import RunError, require
 from pegasus_jax.loading.weights import load_weights
 from pegasus_jax.model.config import LONG_DOCUMENTS, MAX_LENGTH, ComputeConfig
 from pegasus_jax.model.runtime import Runtime
 from pegasus_jax.runtime import hosts
 from pegasus_jax.runtime.sharding import MeshConfig, make_mesh
+from pegasus_jax.store.origin import Origin
 from pegasus_jax.text.ids import END_ID
-from pegasus_jax.text.vocabulary import cut_and_end
+from pegasus_jax.text.window import Input, Side, Window, require_text, unusual
 
 log = logging.getLogger(__name__)
 
 MOST_BATCHES = 16  # In a group: documents that are sorted by length together.
 _PATIENCE_SECONDS = 2
+_GIVES_WAY = "min_length_gives_way"
 
 
 class Pause(enum.Enum):
@@ -51,7 +53,7 @@ class Candidate:
 class Result(Candidate):
     """What became of one document: its best candidate, and more."""
 
-    truncated: bool  # The model did not see the document's end.
+    truncated: bool  # The model did not see all of the document.
     n_best: tuple[Candidate, ...]  # Best first.
 
 
@@ -61,7 +63,8 @@ _OF_NO_TEXT = (Candidate("", 0.0, False),)
 class Writer:
     """On several hosts all make the same calls, and get the summaries of the first's documents.
 
-    `settings` are those of gin's Decoding section. Those left out are the checkpoint's.
+    `settings` are those of gin's Decoding section. Those left out are the checkpoint's, whose
+    min_length gives way to a document that is shorter.
     """
 
     def __init__(
@@ -71,6 +74,8 @@ class Writer:
         *,
         n_best: int = 1,
         input_length: int | None = None,
+        prefix: str | None = None,
+        truncation_side: Side | None = None,
         batch_size: int = 16,
         mesh: MeshConfig | None = None,
         compute: ComputeConfig | None = None,
@@ -84,9 +89,17 @@ class Writer:
         self.decoding = hosts.together(lambda: about.decoding_with(settings))
         self.vocabulary = about.vocabulary
         self.input_length = about.input_length if input_length is None else input_length
+        prefix = about.prefix if prefix is None else prefix
+        side, self._inherits_minimum = (
+            truncation_side or about.truncation_side,
+            "min_length" not in settings,
+        )
         shared = dict(
             checkpoint=source.digest,
             input_length=self.input_length,
+            prefix=prefix,
+            truncation_side=side,
+            inherits_min_length=self._inherits_minimum,
             batch_size=batch_size,
             n_best=n_best,
             mesh=mesh,
@@ -98,10 +111,11 @@ class Writer:
             is_whole(self.input_length, 2),
             f"The input length is {input_length!r}. Give 2 or more.",
         )
+        self.window = Window(self.vocabulary, self.input_length, prefix, side)
 
         devices = make_mesh(mesh)
         self._model, self.n_best, ids = about.model, n_best, about.vocabulary.ids
-        self._settings = self.settings(self.decoding, n_best)  # Refused before the weights load.
+        self.go_on_from(lambda: None)  # Refuses its settings before the weights load.
         self.dtype = Runtime.resolve(compute, devices).dtype.name
         self._decoder = BatchDecoder(
             about.model, compute, devices, batch_size, self.input_length, ids
@@ -110,6 +124,16 @@ class Writer:
         self.longest_summary = about.model.within_positions(MAX_LENGTH)
         self.rows = self._decoder.rows  # The documents in a full batch.
         self._weights = load_weights(source, devices)
+
+    def go_on_from(self, earlier: Callable[[], Origin | None]) -> None:
+        """Sets the `rules` for a job's Origin. The first host asks for that of its saved rows."""
+        self.rules: dict[str, Any] = unusual(self.window.prefix, self.window.side)
+        # Earlier releases held every minimum firm without saying so, and their jobs end that way.
+        is_told = hosts.from_first(lambda: not (then := earlier()) or _GIVES_WAY in then.settings)
+        if self.decoding.min_length and is_told:
+            self.rules[_GIVES_WAY] = self._inherits_minimum
+        gives_way = self.rules.get(_GIVES_WAY, False)
+        self._settings = self.settings(self.decoding, self.n_best, gives_way=gives_way)
 
     def results(
         self, documents: Iterable[str | Pause], settings: Settings | None = None
@@ -124,32 +148,34 @@ class Writer:
     def log_likelihood_ids(self, pairs: Sequence[Pair]) -> list[float]:
         return self._scorer(self._weights, pairs)
 
-    def document_ids(self, text: str, name: str = "The document") -> np.ndarray:
-        """One that is too long keeps one id more than fits beside the end id."""
-        return self.ids_of(text, name)[: self.input_length]
+    def document_ids(self, text: str, name: str = "The document") -> Input:
+        require_text(text, name)
+        return self.window.inputs([text])[0]
 
     def stream_ids(
         self,
-        groups: Iterator[list[np.ndarray]],
+        groups: Iterator[list[Input]],
         after_batch: Callable[[int], None] = lambda count: None,
         settings: Settings | None = None,
     ) -> Generator[Result, None, None]:
-        """Of the first host's groups of `document_ids`."""
-        limit, settings = self.input_length, settings or self._settings
-        total = truncated = unfinished = 0
+        """Of the first host's groups."""
+        settings = settings or self._settings
+        total = truncated = unfinished = short = 0
         try:
-            for group in _from_first_host(groups, limit):
-                inputs = [cut_and_end(ids, limit) if len(ids) else ids for ids in group]
+            for group in _from_first_host(groups, self.input_length):
+                inputs = [one.ids[:0] if one.is_empty else one.ids for one in group]
                 found: dict[int, Decoded] = {}
                 for batch in self._decoder(self._laid_out, inputs, settings):
                     found |= batch
                     after_batch(len(batch))
-                for at, ids in enumerate(group):
-                    n_best = self._candidates(found[at], settings) if len(ids) else _OF_NO_TEXT
-                    result = Result(**vars(n_best[0]), truncated=len(ids) == limit, n_best=n_best)
+                for at, one in enumerate(group):
+                    n_best = _OF_NO_TEXT if one.is_empty else self._candidates(found[at], settings)
+                    result = Result(**vars(n_best[0]), truncated=one.is_cut, n_best=n_best)
                     total += 1
                     truncated += result.truncated
                     unfinished += result.unfinished
+                    is_short = len(one.ids) + settings.beyond_input < settings.min_length
+                    short += is_short and not one.is_empty
                     yield result
         finally:  # A caller such as zip never asks past the last result.
             self.report_cut(total, truncated)
@@ -158,33 +184,28 @@ class Writer:
                     "%d of %d summaries were ended by the maximum length of %d tokens.",
                     *(unfinished, total, settings.max_length),
                 )
+            if short:
+                log.info(
+                    "The checkpoint's minimum length of %d tokens gave way for %d of %d documents, "
+                    "which are shorter. A --min-length holds for all.",
+                    *(settings.min_length, short, total),
+                )
 
     @functools.cached_property
     def _laid_out(self) -> LaidOut:
         return self._decoder.lay_out(self._weights)
 
-    def settings(self, decoding: DecodingConfig, n_best: int) -> Settings:
+    def settings(self, decoding: DecodingConfig, n_best: int, *, gives_way: bool) -> Settings:
         check_decoding(decoding, self._model, self.vocabulary.ids)
-        return Settings.of(decoding, n_best)
+        return Settings.of(decoding, n_best, self.window.prefix_length if gives_way else None)
 
     def report_cut(self, total: int, truncated: int) -> None:
         if truncated and hosts.is_first():
             log.warning(
-                "%d of %d documents were cut to their first %d tokens.%s",
-                *(truncated, total, self.input_length),
+                "%d of %d documents were cut to their %s.%s",
+                *(truncated, total, self.window.kept),
                 f" {LONG_DOCUMENTS}" * (2 * truncated > total and self.input_length < MAX_LENGTH),
             )
-
-    def ids_of(self, text: str, name: str) -> np.ndarray:
-        require(isinstance(text, str), f"{name} is {type(text).__name__}, not text. Give strings.")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise UserError(
-                f"{name} has half a surrogate pair at character {error.start + 1}. "
-                "Read it again in its true encoding."
-            ) from None
-        return self.vocabulary.encode_all([text.strip()])[0]
 
     def _candidates(self, decoded: Decoded, settings: Settings) -> tuple[Candidate, ...]:
         chosen = -1 if settings.force_end else None  # A forced end is not the model's.
@@ -225,7 +246,7 @@ def in_groups(items: Iterable[Any], batch_size: int) -> Iterator[list[Any]]:
     yield group
 
 
-def _from_first_host(groups: Iterator[list[np.ndarray]], length: int) -> Iterator[list[np.ndarray]]:
+def _from_first_host(groups: Iterator[list[Input]], length: int) -> Iterator[list[Input]]:
     """Only one host may have the input, and no two would cut a slow one at the same places."""
     if jax.process_count() == 1:
         yield from groups
@@ -235,7 +256,8 @@ def _from_first_host(groups: Iterator[list[np.ndarray]], length: int) -> Iterato
         count = hosts.gather(None if group is None else len(group))[0]
         if count is None:
             return
-        rows = np.zeros((1 << count.bit_length(), length), np.int32)  # Few shapes to compile.
-        for row, ids in zip(rows, group or (), strict=False):
-            row[: len(ids)] = ids
-        yield [row[row > 0] for row in multihost_utils.broadcast_one_to_all(rows)[:count]]
+        rows = np.zeros((1 << count.bit_length(), 1 + length), np.int32)  # Few shapes to compile.
+        for row, (ids, is_cut) in zip(rows, group or (), strict=False):
+            row[0], row[1 : 1 + len(ids)] = is_cut, ids
+        rows = multihost_utils.broadcast_one_to_all(rows)[:count]
+        yield [Input(np.trim_zeros(row[1:], "b"), bool(row[0])) for row in rows]

@@ -32,6 +32,13 @@ def average(names: Sequence[str], count: int | None, out: paths.Path) -> list[Ch
             f"{other.path} has another model or vocabulary than {first.path}. Average the "
             "checkpoints of one run, or of runs from one start.",
         )
+        for name in ("prefix", "truncation_side"):
+            ours, theirs = getattr(first.about, name), getattr(other.about, name)
+            require(
+                ours == theirs,
+                f"{other.path} has the {name} {theirs!r}, and {first.path} has {ours!r}. Average "
+                "models that read their documents alike.",
+            )
     # Adapters are merged first: the product of two means is not the mean of the products.
     total, documents = load_weights(first, one_device()), first.about.documents
     for other in others:

@@ -10,6 +10,7 @@ from typing import Any
 from pegasus_jax.decoding.config import DecodingConfig
 from pegasus_jax.errors import require
 from pegasus_jax.runtime.hashing import digest
+from pegasus_jax.text.window import unusual
 
 log = logging.getLogger(__name__)
 
@@ -125,6 +126,7 @@ def stage_names(
         about, model = source.about, {f"Model.{k}": x for k, x in _model(start.model).items()}
         outside = [source.checksums, model, about.vocabulary.digest, about.language]
         outside += _adapter(about)
+        outside += unusual(about.prefix, about.truncation_side).items()  # They heeded neither.
         settings = settings if kind == "evaluate" else settings | model
     inputs = {"vocab": read, "evaluate": [*read, outside, flags]}.get(kind, [read, outside])
     return [

@@ -3,7 +3,6 @@
 They are found by their example's ids, so any task serves, in any order and on any host.
 """
 
-import dataclasses
 import hashlib
 import itertools
 import json
@@ -34,6 +33,7 @@ from pegasus_jax.runtime.hashing import digest
 from pegasus_jax.store.origin import Origin
 from pegasus_jax.text.ids import PAD_ID
 from pegasus_jax.text.vocabulary import Vocabulary, cut_and_end
+from pegasus_jax.text.window import Input
 from pegasus_jax.training.config import TrainingConfig
 from pegasus_jax.training.workdir import WorkDirectory
 
@@ -49,7 +49,7 @@ _NOT_REPEATABLE = (
 
 
 def check_calibration(
-    tasks: Sequence[BoundTask], source: Checkpoint | None, decoding: DecodingConfig, length: int
+    tasks: Sequence[BoundTask], source: Checkpoint | None, given_minimum: int, length: int
 ) -> None:
     for task in tasks:
         require(
@@ -62,9 +62,9 @@ def check_calibration(
         "--init-from was trained by MLM alone, so it cannot write candidates. Fine-tune it first.",
     )
     require(
-        decoding.min_length <= length,
-        f"Candidates are cut at {length} tokens, but Decoding.min_length, which may be the "
-        f"checkpoint's, is {decoding.min_length}. Lower that, or raise --target-length.",
+        given_minimum <= length,
+        f"Candidates are cut at {length} tokens, but Decoding.min_length is {given_minimum}. "
+        "Lower that, or raise --target-length.",
     )
 
 
@@ -92,19 +92,19 @@ def held_weights(workdir: paths.Path) -> HeldWeights:
     return JobFolder(workdir / FILE).weights
 
 
-def candidate_search(config: CalibrationConfig, run: DecodingConfig, length: int) -> dict[str, Any]:
-    """Every setting, so that none is left to the checkpoint. Only the run's rules carry over."""
+def candidate_search(config: CalibrationConfig, run: DecodingConfig, length: int) -> DecodingConfig:
+    """In place of the checkpoint's settings. Only the run's rules carry over."""
     rules = {name: getattr(run, name) for name in _RULES}
     longest = min(run.max_length or length, length)
     # A row's last place is the end id's. A token there would be ranked, but not trained on.
     rules["force_end"] |= longest == length
-    search = DecodingConfig(
+    rules["min_length"] = min(run.min_length, longest)
+    return DecodingConfig(
         **rules,
         max_length=longest,
         beam_size=1 if config.diversity else config.candidates,
         diversity=config.diversity,
     )
-    return dataclasses.asdict(search)
 
 
 def write_candidates(
@@ -126,9 +126,9 @@ def write_candidates(
             examples.update(_examples_of(task, config.rank_by, language))
         return digest([key, case.reference] for key, (case, _) in examples.items()), len(examples)
 
-    def ids_from(start: int) -> Iterator[np.ndarray]:
+    def ids_from(start: int) -> Iterator[Input]:
         rest = itertools.islice(examples.values(), start, None)
-        return (case.example.inputs[:-1] for case, _ in rest)  # Without the end id.
+        return (Input(case.example.inputs) for case, _ in rest)  # Cuts were told already.
 
     def save(results: list[Result]) -> None:
         if hosts.is_first():
@@ -156,8 +156,9 @@ def write_candidates(
             file.write(json.dumps(row).encode() + b"\n")
 
     (data, total), writer = hosts.from_first(read), load_writer()
+    writer.go_on_from(lambda: folder.earlier_origin(source))
     settings = {"candidates": config.candidates, "dtype": dtype} | vars(writer.decoding)
-    origin = Origin(source.digest, data, settings)
+    origin = Origin(source.digest, data, settings | writer.rules)
     if (done := hosts.from_first(begin)) is None:
         return
     log.info(f"Writing {config.candidates} candidates each for {total:,} examples; {done:,} done.")

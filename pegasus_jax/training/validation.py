@@ -122,7 +122,10 @@ class Validator:
             # Each beam has logits of its own.
             rows = max(layout.rows, _DECODED_TOGETHER) // decoding.beam_size
             rows = min(max(rows, 1), max(map(len, cases.values())))
-            self._settings, ids = Settings.of(decoding), about.vocabulary.ids
+            prefix_length = None
+            if about.run["min_length_gives_way"]:
+                prefix_length = settings["prefix_length"] = self._decoded[0].window.prefix_length
+            self._settings, ids = Settings.of(decoding, 1, prefix_length), about.vocabulary.ids
             self._decoder = BatchDecoder(about.model, compute, mesh, rows, about.input_length, ids)
             # Or a resumed run would round differently at its first validation.
             self._decoder.rows_in_use = self._decoder.rows

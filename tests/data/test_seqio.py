@@ -114,7 +114,7 @@ def test_a_summarization_task(tmp_path, vocabulary):
     for row, example in zip(rows, examples, strict=True):
         assert example["inputs"].tolist() == [*vocabulary.encode(row["document"])[:63], 1]
         assert example["targets_pretokenized"].decode() == row["summary"]
-    assert examples[-1]["inputs_cut"]
+    assert len(examples[-1]["inputs"]) == 64
 
 
 def test_shards_are_disjoint_whatever_their_seeds(tmp_path):

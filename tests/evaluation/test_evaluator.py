@@ -36,11 +36,14 @@ class Echo:
 
     rows, input_length = 3, 1 << 16  # So long that a group is one batch: ten rows are 3, 3 and 4.
 
+    def go_on_from(self, earlier):
+        self.rules = {}
+
     def stream_ids(self, chunks, after_batch):
         for chunk in chunks:
             self.before_chunk(self.seen)
             self.seen += len(chunk)
-            for ids in chunk:
+            for ids, _ in chunk:
                 yield types.SimpleNamespace(summary=CHECKPOINT.about.vocabulary.decode(ids[:12]))
 
 

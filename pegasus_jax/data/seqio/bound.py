@@ -29,6 +29,7 @@ from pegasus_jax.data.seqio.vocabulary import SeqioVocabulary, named_file
 from pegasus_jax.errors import require
 from pegasus_jax.runtime import paths
 from pegasus_jax.text.vocabulary import Vocabulary
+from pegasus_jax.text.window import Window, without_prefix
 
 _FIRST = 1000  # Records that come tokenized, and so slowly.
 _LONGEST_NAME = 24  # In characters, of a publisher or a category that stands for the document.
@@ -125,15 +126,16 @@ class BoundTask(abc.ABC):
             if getattr(step, "func", step) is gap_sentences:
                 keywords = self._completed(getattr(step, "keywords", {}))
                 steps[place] = functools.partial(gap_sentences, **keywords)
-                del keywords["language"]
+                del keywords["language"], keywords["prefix"]
                 self.objectives.append(objective_of(keywords))
                 changes["preprocessors"] = steps
         self.task = registered.replace(**changes) if changes else registered
 
     def _completed(self, own: dict[str, Any]) -> dict[str, Any]:
         """The keywords of `gap_sentences`. What the task leaves open is the run's."""
-        usual = vars(ObjectiveConfig()) | {"language": DataConfig.language}
-        given = vars(self.settings.objective) | {"language": self.data.language}
+        usual = vars(ObjectiveConfig()) | {"language": DataConfig.language, "prefix": ""}
+        given = vars(self.settings.objective)
+        given = given | {"language": self.data.language, "prefix": self.data.prefix}
         for name in own.keys() & given.keys():
             require(
                 given[name] in (own[name], usual[name]),
@@ -152,6 +154,10 @@ class BoundTask(abc.ABC):
     def unknown_id(self) -> int:
         return self.vocabulary.unk_id
 
+    @functools.cached_property
+    def window(self) -> Window:
+        return self.data.window(self.vocabulary.resolve())
+
     def fields(self) -> tuple[str, ...]:
         """Those that training reads, where we choose them."""
         return ()
@@ -164,8 +170,10 @@ class BoundTask(abc.ABC):
         return (self.document_of(outcome) for outcome in first if outcome.examples)
 
     def document_of(self, outcome: Outcome) -> str:
-        """Of a record that has examples."""
-        return outcome.texts[0] or self.vocabulary.resolve().decode(outcome.examples[0].inputs)
+        """Of a record that has examples, without the prefix."""
+        if text := outcome.texts[0]:
+            return without_prefix(text, self.data.prefix)
+        return self.window.document_in(outcome.examples[0].inputs)
 
     @abc.abstractmethod
     def open(self) -> None:

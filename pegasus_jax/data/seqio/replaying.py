@@ -23,7 +23,7 @@ from pegasus_jax.errors import UserError, require
 from pegasus_jax.runtime import paths
 from pegasus_jax.runtime.hashing import stable_hash
 from pegasus_jax.text.ids import END_ID
-from pegasus_jax.text.vocabulary import Vocabulary, cut_and_end
+from pegasus_jax.text.window import Input, Window, unusual
 
 log = logging.getLogger(__name__)
 
@@ -81,10 +81,13 @@ class ReplayingTask(BoundTask):
             return dataset.with_options(saving).as_numpy_iterator()
 
     def outcomes(self, iterator: tf.data.NumpyIterator) -> Generator[Outcome, None, None]:
-        lengths, vocabulary = self.data.sequence_length, self.vocabulary.resolve()
+        vocabulary = self.vocabulary.resolve()
+        # An objective lays out its own inputs.
+        inputs = Window(vocabulary, self.data.input_length) if self.objectives else self.window
+        windows = {"inputs": inputs, "targets": Window(vocabulary, self.data.target_length)}
         with self._running_its_code():
             for features in iterator:
-                yield _outcome(features, lengths, vocabulary)
+                yield _outcome(features, windows)
 
     @contextlib.contextmanager
     def _running_its_code(self) -> Iterator[None]:
@@ -219,28 +222,32 @@ def _digest_with(outcome: Outcome, digest: int) -> int:
     return zlib.crc32(b"".join(ids.tobytes() for ids in sides), digest)
 
 
-def _outcome(features: dict[str, Any], lengths: dict[str, int], vocabulary: Vocabulary) -> Outcome:
-    ids = {key: _without_end(features[key]) for key in ("inputs", "targets")}
+def _outcome(features: dict[str, Any], windows: dict[str, Window]) -> Outcome:
+    ids = {key: _without_end(features[key]) for key in windows}
     if not all(map(len, ids.values())):
         return Outcome(features)
-
-    def is_cut(key: str) -> bool:
-        """The task may have trimmed it already, so a full row is cut unless its text fits."""
-        text = features.get(f"{key}_pretokenized")
-        if len(ids[key]) != lengths[key] - 1 or not isinstance(text, bytes):
-            return len(ids[key]) >= lengths[key] - 1
-        whole = text.decode(errors="replace")
-        # Most cut rows end otherwise than their text, which is known without encoding it all.
-        ends_alike = vocabulary.encode(whole[-100:])[-1:] == [ids[key][-1]]
-        return not ends_alike or len(vocabulary.encode(whole)) > len(ids[key])
-
-    example = Example(
-        cut_and_end(ids["inputs"], lengths["inputs"]),
-        cut_and_end(ids["targets"], lengths["targets"]),
-        inputs_cut=is_cut("inputs"),
-        targets_cut=is_cut("targets"),
+    inputs, targets = (
+        _fitted(ids[key], features.get(f"{key}_pretokenized"), windows[key]) for key in windows
     )
-    return Outcome(features, [example])
+    return Outcome(
+        features, [Example(inputs.ids, targets.ids, None, inputs.is_cut, targets.is_cut)]
+    )
+
+
+def _fitted(ids: np.ndarray, text: Any, window: Window) -> Input:
+    """The task may have trimmed the ids already, so a full row is cut unless its text fits."""
+    fitted, full, encode = window.input_of_ids(ids), window.length - 1, window.vocabulary.encode
+    if not isinstance(text, bytes):
+        return Input(fitted.ids, fitted.is_cut or len(ids) == full)
+    whole = text.decode(errors="replace")
+    # A prefix or the document's end takes the text, unless the task has altered its tokens.
+    if unusual(window.prefix, window.side) and encode(whole)[:full] == ids[:full].tolist():
+        return window.inputs([whole])[0]
+    if fitted.is_cut or len(ids) != full:
+        return fitted
+    # Most cut rows end otherwise than their text, which is known without encoding it all.
+    ends_alike = encode(whole[-100:])[-1:] == [ids[-1]]
+    return Input(fitted.ids, not ends_alike or len(encode(whole)) > len(ids))
 
 
 def _without_end(ids: np.ndarray) -> np.ndarray:

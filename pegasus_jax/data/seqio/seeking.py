@@ -4,7 +4,7 @@ import collections
 import itertools
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from typing import Any, Literal
 
@@ -25,11 +25,15 @@ from pegasus_jax.data.seqio.bound import BoundTask, Feed, Outcome, Reader, TaskS
 from pegasus_jax.data.seqio.source import RecordSource
 from pegasus_jax.errors import RunError, require
 from pegasus_jax.runtime.hashing import stable_hash
+from pegasus_jax.text.vocabulary import cut_and_end
+from pegasus_jax.text.window import without_prefix
 
 log = logging.getLogger(__name__)
 
 CHUNK = 128  # Records preprocessed in one call.
 _FIRST_RECORDS, _FIRST_CHARACTERS = 20_000, 20_000_000  # A fraction of a second.
+
+Chunk = Sequence[Record | Literal["held_out"]]
 
 
 class SeekingTask(BoundTask):
@@ -65,7 +69,7 @@ class SeekingTask(BoundTask):
         left = _FIRST_CHARACTERS
         for record in itertools.islice(self.training().in_order(), _FIRST_RECORDS):
             if isinstance(record, Row):
-                yield record.values[0]
+                yield without_prefix(record.values[0], self.data.prefix)
                 if (left := left - len(record.values[0])) <= 0:
                     return
 
@@ -75,7 +79,7 @@ class SeekingTask(BoundTask):
 
     def one_pass(self, split: str, *, shuffle: bool) -> Iterator[Outcome]:
         records = self.records(split, 0 if shuffle else None)
-        preprocess = _Pipeline(self)
+        preprocess = self.preprocessor()
         seeds = (stable_hash(self.name, split, index) for index in itertools.count())
         chunks = iter(lambda: list(itertools.islice(records, CHUNK)), [])
         return (
@@ -92,6 +96,24 @@ class SeekingTask(BoundTask):
 
     def training(self) -> Split:
         return self.source.open(self.data.train_split)
+
+    def preprocessor(self) -> Callable[[Chunk, Sequence[int]], list[Outcome]]:
+        """From records and their seeds."""
+        return _Pipeline(self) if self.makes_gaps else self._pairs
+
+    def _pairs(self, records: Chunk, seeds: Sequence[int]) -> list[Outcome]:
+        """As the task's preprocessors make them for other programs, but through the window."""
+        rows = [record.values for record in records if isinstance(record, Row)]
+        inputs = self.window.inputs([document for document, _ in rows])
+        targets = self.window.vocabulary.encode_all([summary.strip() for _, summary in rows])
+        length = self.data.target_length
+        examples = (
+            Example(one.ids, cut_and_end(ids, length), None, one.is_cut, len(ids) >= length)
+            for one, ids in zip(inputs, targets, strict=True)
+        )
+        return [
+            Outcome(each, [next(examples)] if isinstance(each, Row) else []) for each in records
+        ]
 
 
 class _Pipeline:
@@ -123,9 +145,7 @@ class _Pipeline:
         signature |= {key: tf.TensorSpec((None,), tf.int64) for key in ("index", "seed")}
         self._run = tf.function(run, autograph=False).get_concrete_function(signature)
 
-    def __call__(
-        self, records: Sequence[Record | Literal["held_out"]], seeds: Sequence[int]
-    ) -> list[Outcome]:
+    def __call__(self, records: Chunk, seeds: Sequence[int]) -> list[Outcome]:
         rows = {index: row for index, row in enumerate(records) if isinstance(row, Row)}
         columns = {
             key: tf.constant([row.values[column].strip() for row in rows.values()], tf.string)
@@ -154,7 +174,7 @@ class _SeekingFeed:
     def __init__(
         self, task: SeekingTask, seed: int, reader: Reader, state: Any, pool: Executor, ahead: int
     ) -> None:
-        self._split, self._preprocess = task.training(), _Pipeline(task)
+        self._split, self._preprocess = task.training(), task.preprocessor()
         self._seed, size = seed, len(self._split)
         self._records = ShuffledRecords(self._split, seed)
         self._pool, self._chunks_ahead = pool, ahead
@@ -180,7 +200,7 @@ class _SeekingFeed:
         self._records.close()
 
     def _submit(self, positions: Sequence[int]) -> Future[list[Outcome]]:
-        records: list[Record | Literal["held_out"]] = [
+        records: Chunk = [
             record if self._split.includes(record) else "held_out"
             for record in map(self._records.__getitem__, positions)
         ]

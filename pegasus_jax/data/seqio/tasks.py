@@ -16,6 +16,7 @@ from pegasus_jax.data.seqio.source import RecordSource, Supply
 from pegasus_jax.data.seqio.vocabulary import SeqioVocabulary
 from pegasus_jax.errors import require, suggest
 from pegasus_jax.metrics import bleu, rouge, style
+from pegasus_jax.text.window import without_prefix
 from pegasus_jax.text.words import language_code
 
 Features = dict[str, tf.Tensor]
@@ -78,7 +79,7 @@ def make_task(
         f"A task cannot be named {name!r}. Use only letters, digits, underscores and dots.",
     )
     tokenize, end = seqio.preprocessors.tokenize, seqio.preprocessors.append_eos_after_trim
-    steps = [tokenize, _note_cuts, end] if pairs else [gap_sentences]
+    steps = [tokenize, end] if pairs else [gap_sentences]
     source = RecordSource(name, supply, pairs=pairs)
     source.made_for = seqio.Task(
         name,
@@ -114,6 +115,7 @@ def gap_sentences(
     output_features: Mapping[str, seqio.Feature],
     *,
     language: str = DataConfig.language,
+    prefix: str = DataConfig.prefix,
     **settings: Any,
 ) -> tf.data.Dataset:
     """Turns each `text` into `inputs` and `targets` by the objective: none, one, or one per window.
@@ -140,11 +142,13 @@ def gap_sentences(
         language_code(language),
         lengths["inputs"],
         lengths["targets"],
+        prefix,
     )
     sequences = workers.SEQUENCES if objective.mlm_rate else workers.SEQUENCES[:2]
 
     def make_arrays(texts: np.ndarray, seeds: np.ndarray) -> list[np.ndarray]:
-        return workers.make_arrays(make, texts.tolist(), seeds.tolist())[: 1 + 2 * len(sequences)]
+        bare = [without_prefix(text, prefix.encode()) for text in texts]
+        return workers.make_arrays(make, bare, seeds.tolist())[: 1 + 2 * len(sequences)]
 
     def make_examples(documents: Features) -> dict[str, Any]:
         facts, *arrays = tf.numpy_function(
@@ -190,13 +194,3 @@ def _add_seed(example: Features, seed: tf.Tensor) -> Features:
     # SeqIO gives every shard and task the same seeds. The text tells them apart.
     of_text = tf.strings.to_hash_bucket_fast(example["text"], 1 << 62)
     return example | {"seed": tf.bitwise.bitwise_xor(of_text, seed[0] % (1 << 62))}
-
-
-@seqio.map_over_dataset
-def _note_cuts(example: Features, sequence_length: Mapping[str, int] | None) -> Features:
-    """Marks the tokenized features that leave no room for their end id."""
-    limits = sequence_length or {}
-    return example | {
-        f"{key}_cut": tf.size(example[key]) >= limits.get(key, tf.int32.max)
-        for key in ("inputs", "targets")
-    }

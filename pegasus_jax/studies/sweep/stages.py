@@ -27,6 +27,7 @@ from pegasus_jax.store import migrate
 from pegasus_jax.store.guard import any_file, head, require_ours
 from pegasus_jax.store.lease import Lease
 from pegasus_jax.store.origin import Origin
+from pegasus_jax.text.window import unusual
 from pegasus_jax.training import candidates
 from pegasus_jax.training.config import TrainingConfig
 from pegasus_jax.training.ownership import check_workdir
@@ -56,7 +57,9 @@ class Start(NamedTuple):
     @property
     def digest(self) -> str | None:
         if self.source:
-            return digest([self.source.digest, self.source.about.language])
+            about = self.source.about
+            reading = unusual(about.prefix, about.truncation_side)
+            return digest([self.source.digest, about.language, *reading.items()])
         return self.stage.names[0] if self.stage else self.vocabulary
 
 
@@ -223,6 +226,8 @@ class Stage:
             "--references": setup.references,
             "--limit": setup.limit or (limit if limit and setup.examples < limit else None),
             "Data.input_length": setup.input_length,
+            "Data.prefix": setup.rules.get("prefix", ""),
+            "Data.truncation_side": setup.rules.get("truncation_side", "right"),
             **{f"Decoding.{name}": value for name, value in setup.decoding.items()},
         }
         self._require_same({**self.settings, **self.flags}, found, setup.model)

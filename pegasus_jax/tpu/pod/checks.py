@@ -12,6 +12,7 @@ import jax
 from pegasus_jax.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint
 from pegasus_jax.config import parsing as configuration
 from pegasus_jax.config.arranging import arrange
+from pegasus_jax.config.defaults import to_use
 from pegasus_jax.config.resolve import Site, resolve_run
 from pegasus_jax.config.sections import RunConfig, TrainingStage
 from pegasus_jax.data.readers import Fields
@@ -188,7 +189,8 @@ class BatchChecks(Checks):
             check_decoding(decoding, about.model, about.vocabulary.ids)
             if "Data.input_length" in config.bound:
                 about.model.check_length("--input-length", config.data.input_length)
-            config = config.with_defaults({"Data.preferred_fields": about.fields})
+            config = config.with_defaults(to_use(about, config))
+            config.data.window(about.vocabulary)  # Refuses a prefix that leaves no room.
         # Without the checkpoint, which fields it prefers is not known.
         if (inputs := self.readable_data(job.inputs)) and (is_known or config.data.input_field):
             job = self.describe(config)
