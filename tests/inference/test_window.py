@@ -357,7 +357,7 @@ def test_calibration_follows_the_prefix_and_an_inherited_minimum_gives_way(bart,
     arguments += ["--validation-data", write_rows(tmp_path / "b.jsonl", held)]
     start = "--init-from", folder, "--candidates", 2, "--target-length", 12, "--steps", 1
     assert "of 12 tokens gave way" in command(*arguments, *start, "--learning-rate", 1e-6).err
-    search = {"beam_size": 2, "length_penalty": "paper", "alpha": 0.8, "max_length": 12}
+    search = {"diversity": 1.0, "length_penalty": "paper", "alpha": 0.8, "max_length": 12}
     results = Summarizer(followed, n_best=2, **search).results(texts)
     assert [row["summaries"] for row in read_rows(tmp_path / "run/candidates.jsonl")] == [
         list(dict.fromkeys(each.summary for each in result.n_best)) for result in results
