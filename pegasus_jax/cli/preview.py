@@ -21,6 +21,7 @@ from pegasus_jax.data.stream import sampling
 from pegasus_jax.runtime.hashing import stable_hash
 from pegasus_jax.text.ids import END_ID, IdLayout
 from pegasus_jax.text.vocabulary import Vocabulary
+from pegasus_jax.text.window import without_prefix
 
 log = logging.getLogger(__name__)
 
@@ -83,14 +84,14 @@ def _examples(task: BoundTask, seed: int, limit: int) -> Iterator[dict[str, Any]
         for outcome in itertools.islice(task.one_pass(data.train_split, shuffle=False), searched):
             yield from (_NO_GAPS | shown(example) for example in outcome.examples)
         return
-    make = ExampleMaker(
-        task.settings.objective, vocabulary, data.language, data.input_length, data.target_length
-    )
+    lengths = data.input_length, data.target_length
+    make = ExampleMaker(task.settings.objective, vocabulary, data.language, *lengths, data.prefix)
     # A share that training holds out is shown too, so that these are the file's first documents.
     records = dataclasses.replace(task.task.source.open(data.train_split), validation_share=0)
     rows = itertools.islice(good_rows(records.in_order(), data.skip_bad_rows), searched)
     for index, row in enumerate(rows):
-        for example in make(row.values, [stable_hash(seed, index)]):
+        texts = [without_prefix(text, data.prefix) for text in row.values]
+        for example in make(texts, [stable_hash(seed, index)]):
             gaps = example.gaps
             yield shown(example) | {
                 "sentences": [sentence.text for sentence in gaps.sentences],

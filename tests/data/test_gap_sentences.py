@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import pegasus_jax
 from pegasus_jax import UserError
-from tests.texts import documents
+from tests.texts import documents, write_rows
 
 TEXTS = [" ".join(text.split()) for text in documents(12, sentences=(4, 4))]
 LENGTHS = {"inputs": 200, "targets": 100}
@@ -67,3 +67,13 @@ def test_what_a_task_leaves_open_is_the_runs(command, vocab_file):
     assert any(". ".join(text.split(". ")[:2]) in shown for text in TEXTS)
     assert "inputs: [MASK1] [MASK1] The" in shown
     assert "Remove one of them" in command(*preview, "--gap-ratio", 0.1, status=2).err
+
+
+def test_preview_shows_the_prefix_once_as_training_has_it(command, vocab_file, tmp_path):
+    text = "The cat quits. The dog moves."
+    data = write_rows(tmp_path / "corpus.jsonl", [text, f"extra {text}"])
+    preview = ["preview", "--data", data, "--vocab", vocab_file, "--objective", "lead", "--json"]
+    shown = command(*preview, "--gin.Data.prefix='extra '").json_lines
+    assert [(each["inputs"], each["targets"]) for each in shown] == [
+        ("extra [MASK1] The dog moves.", "The cat quits.")
+    ] * 2
