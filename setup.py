@@ -88,6 +88,7 @@ setup(
         "tensorflow>=2.22",
         "tensorflow-datasets>=4.9.10,<4.10",  # Its read-only builder.
         "tensorflow-text>=2.22",
+        "tensorstore>=0.1.76",
         "tokenizers>=0.21",
         "tqdm>=4.66",
         "xopen>=2.1",
