@@ -13,7 +13,7 @@ def listed_tokens(
     folder: Folder, settings: dict[str, Any], pipeline: dict[str, Any]
 ) -> dict[int, AddedToken]:
     """By id. The lists include the reserved tokens, and a later one overrules an earlier one."""
-    entries = []
+    entries: list[dict[str, Any]] = []
     if ids := folder.read_json(ADDED_FILE):
         special = _special_names(settings) | _special_names(folder.read_json(_SPECIAL_FILE) or {})
         entries = [{"id": i, "content": t, "special": t in special} for t, i in ids.items()]
@@ -22,8 +22,8 @@ def listed_tokens(
         entries.append(entry | {"id": int(index)})
     tokens = {}
     for entry in entries:
-        entry = {"normalized": not entry.get("special")} | entry
-        flags = {key: bool(entry.get(key)) for key in AddedToken._fields[2:]}
+        given = {"normalized": not entry.get("special")} | entry
+        flags = {key: bool(given.get(key)) for key in AddedToken._fields[2:]}
         token = AddedToken(entry["id"], entry["content"], **flags)
         require(
             isinstance(token.id, int) and isinstance(token.content, str) and bool(token.content),

@@ -44,8 +44,7 @@ def read_vocabulary(
     try:
         if "bart" in kinds:
             return read_bart_tokenizer(folder, settings, rows)
-        pipeline = folder.read_json(PIPELINE_FILE) or {}
-        vocabulary = _read_pieces(folder, pipeline, kinds, rows)
+        vocabulary, pipeline = _read_pieces(folder, kinds, rows)
         if vocabulary.kind == "pegasus":
             _require_pegasus_ids(settings)
         return vocabulary.with_extras(_read_extras(folder, settings, pipeline, vocabulary, rows))
@@ -71,23 +70,27 @@ def _require_pegasus_ids(settings: dict[str, Any]) -> None:
 
 
 def _read_pieces(
-    folder: Folder, pipeline: dict[str, Any], kinds: tuple[str, ...], rows: int
-) -> SentencePieceVocabulary:
-    if file := folder.find(PIECES_FILE):
-        vocabulary = SentencePieceVocabulary.load(file)
-        require(
-            vocabulary.kind in kinds,
-            f"Its {PIECES_FILE} has no piece {FIRST_PIECES[3]} at id 3, so it is not PEGASUS's. "
-            "Use a model that has PEGASUS's ids.",
-        )
-        if _is_complete(vocabulary, rows) or not _has_other_pieces(pipeline, vocabulary):
-            return vocabulary
+    folder: Folder, kinds: tuple[str, ...], rows: int
+) -> tuple[SentencePieceVocabulary, dict[str, Any]]:
+    """And the content of tokenizer.json, if there is one and it can add anything."""
+    file = folder.find(PIECES_FILE)
+    vocabulary = SentencePieceVocabulary.load(file) if file else None
+    require(
+        not vocabulary or vocabulary.kind in kinds,
+        f"Its {PIECES_FILE} has no piece {FIRST_PIECES[3]} at id 3, so it is not PEGASUS's. Use a "
+        "model that has PEGASUS's ids.",
+    )
+    if vocabulary and _is_complete(vocabulary, rows):
+        return vocabulary, {}
+    pipeline = folder.read_json(PIPELINE_FILE) or {}
+    if vocabulary and not _has_other_pieces(pipeline, vocabulary):
+        return vocabulary, pipeline
     require(
         bool(pipeline),
         f"It has neither {PIECES_FILE} nor {PIPELINE_FILE}. Save the model's tokenizer into the "
         "same folder.",
     )
-    return SentencePieceVocabulary(_rebuild(pipeline, kinds), f"Its {PIPELINE_FILE}")
+    return SentencePieceVocabulary(_rebuild(pipeline, kinds), f"Its {PIPELINE_FILE}"), pipeline
 
 
 def _is_complete(vocabulary: SentencePieceVocabulary, rows: int) -> bool:
@@ -123,7 +126,7 @@ def _rebuild(pipeline: dict[str, Any], kinds: tuple[str, ...]) -> bytes:
     )
     is_t5 = "t5" in kinds and [piece for piece, _ in pieces[:3]] == [*FIRST_PIECES[:3]]
     if is_t5:
-        first, pieces = FIRST_PIECES[:3], pieces[3:]
+        first, pieces = [*FIRST_PIECES[:3]], pieces[3:]
         while pieces[-1][0].startswith("<extra_id_"):
             pieces.pop()
     else:
@@ -134,7 +137,7 @@ def _rebuild(pipeline: dict[str, Any], kinds: tuple[str, ...]) -> bytes:
             f"{' '.join(FIRST_PIECES)}. T5 has the first three at ids 0 to 2. Use a model that has "
             "its family's ids.",
         )
-        first, pieces = FIRST_PIECES, pieces[_UNKNOWN_ID + 2 :]
+        first, pieces = [*FIRST_PIECES], pieces[_UNKNOWN_ID + 2 :]
     model = PieceModel()
     model.trainer_spec.MergeFrom(type(model.trainer_spec)(pad_id=0, eos_id=1, unk_id=2, bos_id=-1))
     types = ("CONTROL", "CONTROL", "UNKNOWN", "USER_DEFINED")

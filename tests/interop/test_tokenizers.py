@@ -200,6 +200,8 @@ def test_added_tokens_without_rows_are_named_and_change_no_digest(vocabulary, tm
     with_added_tokens(pegasus_tokenizer(vocabulary, tmp_path)).save_pretrained(tmp_path)
     update_json(tmp_path / "tokenizer_config.json", clean_up_tokenization_spaces=True)
     assert read(tmp_path, vocabulary.size).digest == vocabulary.digest
+    (tmp_path / "spiece.model").unlink()
+    assert read(tmp_path, vocabulary.size).size == vocabulary.size
     assert "Desk:" in caplog.text
 
 
