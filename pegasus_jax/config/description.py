@@ -60,7 +60,10 @@ def describe(
         }
         stage["language_given"] = bool(run.given_language)
         origin.append(stage | {"weights": own.weights, "data": own.data, "run": own.digest})
-    record = {"config": run.config.values(), **manifest_digests(task.settings.manifest)}
+    record: dict[str, Any] = {
+        "config": run.config.values(),
+        **manifest_digests(task.settings.manifest),
+    }
     record["min_length_gives_way"] = _minimum_gives_way(run, resumed)
     was_trained = bool(parent and parent.about.decoder_trained)
     return Description(

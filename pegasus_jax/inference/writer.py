@@ -127,7 +127,7 @@ class Writer:
 
     def go_on_from(self, earlier: Callable[[], Origin | None]) -> None:
         """Sets the `rules` for a job's Origin. The first host asks for that of its saved rows."""
-        self.rules: dict[str, Any] = unusual(self.window.prefix, self.window.side)
+        self.rules = unusual(self.window.prefix, self.window.side)
         # Earlier releases held every minimum firm without saying so, and their jobs end that way.
         is_told = hosts.from_first(lambda: not (then := earlier()) or _GIVES_WAY in then.settings)
         if self.decoding.min_length and is_told:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Sequence
-from typing import AnyStr, Literal, NamedTuple
+from typing import Any, AnyStr, Literal, NamedTuple
 
 import numpy as np
 
@@ -89,7 +89,7 @@ def without_prefix(text: AnyStr, prefix: AnyStr) -> AnyStr:
     return text.lstrip().removeprefix(start) if start else text
 
 
-def unusual(prefix: str, side: Side) -> dict[str, str]:
+def unusual(prefix: str, side: Side) -> dict[str, Any]:
     """For an Origin, which stays the same without a prefix and with the usual side."""
     settings = {"prefix": prefix, "truncation_side": side if side == "left" else ""}
     return {name: value for name, value in settings.items() if value}
