@@ -36,7 +36,7 @@ def ours(data: Data, rows: int, lora: LoraConfig, steps: int = STEPS_A_ROUND) ->
     if lora.rank:
         optimizer = OptimizerConfig(RATE, name="adamw")
         state = {
-            "weights": load_base(Adaptation(lora, NAME), model, mesh)[0],
+            "weights": load_base(Adaptation(lora, NAME), model, mesh, None)[0],
             "adapter": init_adapter(model, lora, mesh, 0),
         }
     else:

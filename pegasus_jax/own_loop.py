@@ -59,7 +59,9 @@ class Model:
             "Step.seed": seed,
         }
         site = Site(
-            row_shards(self._mesh), jax.process_count(), open_checkpoint=lambda _: self._source
+            row_shards(self._mesh),
+            jax.process_count(),
+            open_checkpoint=lambda *_, **__: self._source,
         )
         run = resolve_run("finetune", parsing.load((), parsing.as_bindings(given)), site)
         for task in run.tasks:

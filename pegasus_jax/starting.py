@@ -111,7 +111,7 @@ def first_state(
     abstract = abstract_state(config.model, mesh, config.optimizer, config.lora)
     state, adaptation = {}, _adaptation(config, workdir.latest(), source)
     if adaptation:
-        state["weights"], adaptation = load_base(adaptation, config.model, mesh)
+        state["weights"], adaptation = load_base(adaptation, config.model, mesh, run.vocabulary)
         adaptation = with_base_held(adaptation, workdir.path)
     if found := workdir.resume(abstract):
         resumed, saved = found
@@ -147,7 +147,7 @@ def _adaptation(
         return begun_on(source or open_on_all_hosts(init_from))
     if init_from == settings_of(resumed)["Training.init_from"]:
         return resumed.about.adaptation  # That very step, even if its run has gone on since.
-    moved = begun_on(open_on_all_hosts(init_from))
+    moved = begun_on(open_on_all_hosts(init_from, resumed.about.vocabulary))
     return dataclasses.replace(resumed.about.adaptation, base=moved.base, copy=moved.copy)
 
 

@@ -150,11 +150,15 @@ def stand_in_for_the_hub(vocabulary):
     """A folder with a hub model's name is read in its place."""
     from tests.interop.barts import save_small_bart
     from tests.interop.foreign import save_peer, small_peer
+    from tests.interop.t5s import save_small_t5
 
     Path("facebook").mkdir()
     save_small_bart(Path("facebook/bart-base"), encoder_layers=1, decoder_layers=6)
     Path("facebook/bart-large-cnn").symlink_to("bart-base")
     save_peer(small_peer(vocabulary), vocabulary, Path("google/pegasus-large"))
+    save_small_t5(Path("google/flan-t5-base"), "v1.1")
+    Path("google-t5").mkdir()
+    save_small_t5(Path("google-t5/t5-small"))
 
 
 def fill_rating_sheets(folder):

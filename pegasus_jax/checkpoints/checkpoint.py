@@ -27,6 +27,7 @@ from pegasus_jax.text.vocabulary import SentencePieceVocabulary, TokenizersVocab
 from pegasus_jax.text.window import Side
 
 ABOUT, DESCRIPTION_FILE, DOCUMENTS_FILE = "about", "checkpoint.json", "documents.bin"
+UNFOLLOWED_REMEDY = "Remove that key, in a copy of the folder, to go without it."
 STEP_FOLDERS = "checkpoints", "best"  # Of a work directory.
 VOCABULARY_FILES = SentencePieceVocabulary.file_name, TokenizersVocabulary.file_name
 
@@ -103,7 +104,10 @@ class Description:
 
     def decoding_with(self, given: Mapping[str, Any]) -> DecodingConfig:
         for name, cause in self.unfollowed.items():
-            require(name in given, cause)
+            flag = f" Or give --{name.replace('_', '-')} in its place." * hasattr(
+                self.decoding, name
+            )
+            require(name in given, f"{cause} {UNFOLLOWED_REMEDY}{flag}")
         length = self.decoding.max_length or self.target_length
         return self.decoding.under({"max_length": length}).override(given)
 

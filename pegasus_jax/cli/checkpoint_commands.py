@@ -24,11 +24,12 @@ def add_commands(commands: Commands) -> None:
     flags.add_json(parser)
 
     parser = flags.add_command(commands, import_, "import")
-    text = "a hub name, a Transformers or PEFT folder, or a TensorFlow checkpoint"
+    text = "a hub name, a Transformers or PEFT folder, or a checkpoint of T5X or TensorFlow"
     parser.add_argument("source", metavar="SOURCE", help=text)
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
     text = "where an adapter's base is, if not where the adapter says"
     parser.add_argument("--base", metavar="PATH", help=text)
+    parser.add_argument("--vocab", metavar="FILE", help=flags.VOCAB_HELP)
 
     parser = flags.add_command(commands, export)
     parser.add_argument("--checkpoint", required=True, metavar="PATH", help=flags.CHECKPOINT_HELP)
@@ -90,14 +91,14 @@ def inspect(options: Options) -> None:
 
 
 def import_(options: Options) -> None:
-    """Turn a Transformers, PEFT or TensorFlow model into a checkpoint."""
+    """Turn a Transformers, PEFT, T5X or TensorFlow model into a checkpoint."""
     _stay_on_cpu()
     from pegasus_jax.loading.conversion import import_model
     from pegasus_jax.model.weights import count_parameters
     from pegasus_jax.runtime import paths
 
     out = paths.as_path(options.out)
-    about = import_model(options.source, out, options.base).about
+    about = import_model(options.source, out, options.base, options.vocab).about
     what = f"{count_parameters(about.model):,} parameters"
     what = f"an adapter of {about.adaptation.base}" if about.adaptation else what
     log.info(f"Imported {what} into {out}. Give that folder to --checkpoint or --init-from.")

@@ -120,13 +120,13 @@ def _commonest(entries: list[str]) -> str:
 def _is_our_vocabulary(file: "paths.Path") -> bool:
     from sentencepiece import sentencepiece_model_pb2
 
-    from pegasus_jax.text.vocabulary import SentencePieceVocabulary, Vocabulary
+    from pegasus_jax.text.vocabulary import Vocabulary
 
     try:
         vocabulary = Vocabulary.load(file)
     except UserError:
         return False
-    if not isinstance(vocabulary, SentencePieceVocabulary):
+    if vocabulary.kind != "pegasus":
         return False
     # SentencePiece records the files that it learned from, and we give it none.
     proto = sentencepiece_model_pb2.ModelProto.FromString(vocabulary.model)  # type: ignore[attr-defined]

@@ -87,7 +87,7 @@ def open_model(
         path = paths.as_path(out)
         held = JobFolder(path).weights if is_batch_job else HeldWeights(path)
         name = hosts.from_first(lambda: held.standing_for(options.checkpoint))
-    checkpoint = open_on_all_hosts(name)
+    checkpoint = open_on_all_hosts(name, run.data.vocab)
     run = run.with_defaults(to_use(checkpoint.about, run))
     hosts.together(lambda: checkpoint.about.decoding_with(run.given_decoding()))  # Before the data.
     report_prefix(run.data.prefix)

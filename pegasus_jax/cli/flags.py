@@ -9,6 +9,7 @@ from pegasus_jax.errors import UserError, require
 Options = argparse.Namespace
 Parser = argparse.ArgumentParser
 
+VOCAB_HELP = "a SentencePiece model or a tokenizer.json, where no checkpoint gives one"
 CHECKPOINT_HELP = (
     "a work directory (its latest step), WORKDIR/best or one step; or a hub name, a Transformers "
     "folder or a TensorFlow checkpoint"
@@ -82,13 +83,12 @@ def add_data(parser: Parser) -> None:
 
 
 def add_examples(parser: Parser) -> None:
-    text = "a SentencePiece model, or BART's tokenizer.json"
-    bind(parser, "--vocab", "Data.vocab", text, metavar="FILE")
     add_input(parser)
     bind(parser, "--target-length", "Data.target_length", "tokens in a target row", type=int)
 
 
 def add_input(parser: Parser) -> None:
+    bind(parser, "--vocab", "Data.vocab", VOCAB_HELP, metavar="FILE")
     bind(parser, "--input-length", "Data.input_length", "tokens in an input row", type=int)
     text = "put before each document, in place of the checkpoint's; '' for none"
     bind(parser, "--prefix", "Data.prefix", text, metavar="TEXT")

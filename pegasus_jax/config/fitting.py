@@ -132,7 +132,7 @@ def _survey(rates: Mapping[BoundTask, float], layout: Layout) -> tuple[float | N
         require(
             sample.rows > 0,
             f"None of the {sample.counts['records']:,} records sampled from {task.name} gives an "
-            "example: a document needs two sentences or more. Check --data, --input-field and, "
+            "example: gaps need two sentences or more. Check --data, --input-field and, "
             "for plain text, --text-unit. `pegasus-jax preview` shows what is read.",
         )
         sampling.warn_of_suspect_data(f"{task.name} ({task.data.train_split})", sample.counts)

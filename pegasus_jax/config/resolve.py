@@ -20,7 +20,7 @@ from pegasus_jax.data.seqio.bound import BoundTask, TaskSettings
 from pegasus_jax.data.seqio.vocabulary import load_vocabulary, vocabulary_path
 from pegasus_jax.decoding.settings import check_decoding
 from pegasus_jax.errors import require
-from pegasus_jax.loading.opening import open_checkpoint
+from pegasus_jax.loading.opening import check_vocab, open_checkpoint
 from pegasus_jax.model.family import pattern_of
 from pegasus_jax.model.weights import count_parameters
 from pegasus_jax.runtime import paths
@@ -41,7 +41,7 @@ class Site:
     resumed: Checkpoint | None = None  # The latest in the work directory.
     manifest: Manifest = dataclasses.field(default_factory=Manifest)
     can_read: Callable[[str], bool] = lambda path: True  # What cannot be read goes unchecked.
-    open_checkpoint: Callable[[str], Checkpoint] = open_checkpoint
+    open_checkpoint: Callable[..., Checkpoint] = open_checkpoint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +94,8 @@ def resolve_run(stage: TrainingStage, config: RunConfig, site: Site) -> Run:
     is_warm = init_from and not resumed and site.can_read(init_from)
     if is_warm and site.workdir and site.can_read(str(site.workdir)):
         init_from = held_weights(site.workdir).standing_for(str(init_from))
-    source = site.open_checkpoint(str(init_from)) if is_warm else None
+    vocab = config.data.vocab if config.data.vocab and site.can_read(config.data.vocab) else None
+    source = site.open_checkpoint(str(init_from), vocab=vocab) if is_warm else None
     makes_gaps = all(task.makes_gaps for task in tasks)
     config = complete(
         config, stage, source, resumed, row_shards=site.row_shards, makes_gaps=makes_gaps
@@ -105,7 +106,15 @@ def resolve_run(stage: TrainingStage, config: RunConfig, site: Site) -> Run:
     check_batch_size(config.training.batch_size, config.step.microbatches, site.row_shards)
 
     settings = TaskSettings(config.data, config.objective, None, site.manifest)
-    bound = tuple(registry.bind(task.registered, settings) for task in tasks)
+    # A task's own objective, such as T5X's span corruption, asks for no summary.
+    unprefixed = dataclasses.replace(settings, data=dataclasses.replace(config.data, prefix=""))
+    bound = tuple(
+        registry.bind(
+            task.registered,
+            settings if stage == "finetune" or task.seeks or task.objectives else unprefixed,
+        )
+        for task in tasks
+    )
     _check_splits(bound, config, bool(resumed))
     run = Run(stage, config, bound, None, source)
     if resumed:
@@ -238,14 +247,9 @@ def _given_vocabulary(run: Run, parent: Checkpoint | None, site: Site) -> Vocabu
     if not all(map(site.can_read, files)):
         return None
     if parent:
-        theirs = parent.about.vocabulary
-        given = load_vocabulary(flag) if flag else theirs
-        require(
-            given.digest == theirs.digest,
-            f"The vocabulary {flag} ({given}) is not that of {parent.path} ({theirs}): its ids "
-            "would mean other pieces. Leave out --vocab to take the checkpoint's.",
-        )
-        return theirs
+        if flag:
+            check_vocab(parent, flag)
+        return parent.about.vocabulary
     require(
         bool(files) or is_inherited or site.hosts == 1,
         "A job on several hosts needs a vocabulary. Make one with `pegasus-jax vocab`, and pass "

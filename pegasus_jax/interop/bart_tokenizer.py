@@ -11,7 +11,7 @@ from pegasus_jax.interop.folders import Folder
 from pegasus_jax.text.vocabulary import FIRST_TOKENS, MASK_TOKEN, TokenizersVocabulary, Vocabulary
 
 _PIPELINE_FILE = TokenizersVocabulary.file_name
-_TOKENS_FILE, _MERGES_FILE = "vocab.json", "merges.txt"
+TOKENS_FILE, _MERGES_FILE = "vocab.json", "merges.txt"
 
 
 def read_bart_tokenizer(folder: Folder, settings: dict[str, Any], rows: int) -> Vocabulary:
@@ -40,11 +40,11 @@ def read_bart_tokenizer(folder: Folder, settings: dict[str, Any], rows: int) -> 
 
 def _from_merges(folder: Folder) -> bytes:
     """The tokenizer.json of a folder that was saved before there was such a file."""
-    tokens, merges = folder.find(_TOKENS_FILE), folder.find(_MERGES_FILE)
+    tokens, merges = folder.find(TOKENS_FILE), folder.find(_MERGES_FILE)
     require(
         bool(tokens and merges),
-        f"It has neither {_PIPELINE_FILE} nor {_TOKENS_FILE} with {_MERGES_FILE}. Save the model's "
-        "tokenizer into the same folder.",
+        f"It has neither {_PIPELINE_FILE} nor {TOKENS_FILE} with {_MERGES_FILE}. Save the model's "
+        "tokenizer into the same folder, or give it as --vocab.",
     )
     added = folder.read_json(ADDED_FILE) or {}
     try:

@@ -28,6 +28,7 @@ _UNSTATED: dict[str, Any] = {
 MOST_SPARE_ROWS = 1024  # They round an embedding up. More are a sign of another vocabulary.
 ID_TABLES = "embedding", "decoder_embedding", "output_embedding"
 
+Vocab = str | Vocabulary | None  # For a model that was saved without one: --vocab, or one at hand.
 Shape = tuple[int, ...]
 
 

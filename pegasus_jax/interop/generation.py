@@ -86,11 +86,7 @@ def read_generation(
     given, unfollowed = {key: value for key, (value, _) in settings.items()}, {}
 
     def cannot(key: str, ours: str | None, why: str = "Decoding here cannot do that.") -> None:
-        flag = f"Give --{ours.replace('_', '-')} in its place, or remove" if ours else "Remove"
-        unfollowed[ours or key] = (
-            f"Its {settings[key][1]} sets {key} to {given.pop(key)!r}. {why} {flag} that key in a "
-            "copy of the folder."
-        )
+        unfollowed[ours or key] = f"Its {settings[key][1]} sets {key} to {given.pop(key)!r}. {why}"
 
     suppressed = given.get("suppress_tokens")
     if isinstance(suppressed, list) and all(each in theirs.never_generated for each in suppressed):

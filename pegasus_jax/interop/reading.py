@@ -19,7 +19,7 @@ from pegasus_jax.interop.folders import (
     HubFolder,
     is_hub_name,
 )
-from pegasus_jax.interop.foreign_model import naming
+from pegasus_jax.interop.foreign_model import Vocab, naming
 from pegasus_jax.interop.peft_format import open_peft
 from pegasus_jax.interop.t5x_format import find_step, open_t5x
 from pegasus_jax.interop.tensorflow_format import find_prefix, open_tensorflow
@@ -43,16 +43,21 @@ def foreign_model_in(path: paths.Path) -> bool:
 
 
 def open_foreign(
-    name: paths.PathLike, base: str | None, open_base: Callable[[str], Checkpoint], *, as_base: bool
+    name: paths.PathLike,
+    base: str | None,
+    vocab: Vocab,
+    open_base: Callable[[str], Checkpoint],
+    *,
+    as_base: bool,
 ) -> Checkpoint | None:
     """`base` is where an adapter's base is, if not where the adapter says."""
 
-    def open_model_or_adapter(folder: Folder) -> Checkpoint:
+    def open_model_or_adapter(folder: Folder, vocab: Vocab) -> Checkpoint:
         if not folder.find(ADAPTER_CONFIG_FILE):
-            return open_transformers(folder)
+            return open_transformers(folder, vocab)
         has_model = folder.find(CONFIG_FILE) and has_weight_files(folder)
         if has_model and as_base:
-            return open_transformers(folder)
+            return open_transformers(folder, vocab)
         require(
             not has_model or bool(base),
             "It holds both a model and an adapter, and nothing tells whether the adapter is merged "
@@ -61,7 +66,7 @@ def open_foreign(
         )
         return open_peft(folder, base, open_base)
 
-    opener: Callable[[Folder], Checkpoint] = open_model_or_adapter
+    opener: Callable[[Folder, Vocab], Checkpoint] = open_model_or_adapter
     if is_hub_name(name):
         folder: Folder = HubFolder(str(name))
     elif step := _trainer_step(path := paths.as_path(name)):
@@ -79,7 +84,7 @@ def open_foreign(
     else:
         return None
     with naming(folder):
-        return opener(folder)
+        return opener(folder, vocab)
 
 
 def _trainer_step(path: paths.Path) -> paths.Path | None:

@@ -19,11 +19,13 @@ from pegasus_jax.interop.folders import Folder
 from pegasus_jax.interop.foreign_model import (
     StoredTensor,
     Tensors,
+    Vocab,
     check_tensors,
     check_vocabulary,
     foreign_checkpoint,
     places_of,
 )
+from pegasus_jax.interop.tokenizer_files import given_vocabulary
 from pegasus_jax.model.config import ModelConfig
 from pegasus_jax.model.family import TensorNames, family_named
 from pegasus_jax.runtime import paths
@@ -57,8 +59,8 @@ def find_step(path: paths.Path) -> paths.Path | None:
     return next(filter(None, latest_first), None)
 
 
-def open_t5x(folder: Folder, vocabulary: Vocabulary | None = None) -> Checkpoint:
-    """`folder` is one step. A `vocabulary` takes the place of the one that lies near it."""
+def open_t5x(folder: Folder, vocab: Vocab = None) -> Checkpoint:
+    """`folder` is one step."""
     tree_file, leaves = _read_tree(folder.path)
     files, tensors = [tree_file], {}
     for name, leaf in leaves.items():
@@ -72,7 +74,7 @@ def open_t5x(folder: Folder, vocabulary: Vocabulary | None = None) -> Checkpoint
             places[name] = place._replace(shape=place.shape[::-1], transposed=True)
     check_tensors(places, tensors)
     _check_settings(_near(folder.path, "config.gin"), model)
-    vocabulary = vocabulary or _find_vocabulary(folder.path)
+    vocabulary = _find_vocabulary(folder.path, vocab, model)
     require(
         vocabulary.kind == "t5",
         "Its vocabulary is not of T5's kind. Use the SentencePiece model that it was trained with.",
@@ -265,12 +267,14 @@ def _read_gin(file: paths.Path) -> dict[str, Any]:
     return values.by_name
 
 
-def _find_vocabulary(step: paths.Path) -> Vocabulary:
+def _find_vocabulary(step: paths.Path, vocab: Vocab, model: ModelConfig) -> Vocabulary:
     if file := _near(step, *_VOCABULARY_FILES):
         return Vocabulary.load(file)
+    if vocab:
+        return given_vocabulary(vocab, ("t5",), model.vocab_size)
     raise UserError(
         f"It has no vocabulary. Put {' or '.join(_VOCABULARY_FILES)} in that folder or the one "
-        "above it."
+        "above it, or give it as --vocab."
     )
 
 

@@ -13,6 +13,7 @@ from pegasus_jax.interop.folders import Folder
 from pegasus_jax.interop.foreign_model import (
     StoredTensor,
     Tensors,
+    Vocab,
     check_tensors,
     check_vocabulary,
     foreign_checkpoint,
@@ -66,8 +67,8 @@ def find_prefix(path: paths.Path) -> paths.Path | None:
     return path / max(stems, key=_step_in) if stems else None
 
 
-def open_tensorflow(folder: Folder, stem: str) -> Checkpoint:
-    vocabulary = _find_vocabulary(folder)
+def open_tensorflow(folder: Folder, vocab: Vocab, stem: str) -> Checkpoint:
+    vocabulary = _find_vocabulary(folder, vocab)
     shards = [name for name in paths.names_in(folder.path) if name.startswith(f"{stem}.data-")]
     files = [f"{stem}.index", *shards]
     index, *_ = (folder.get(name) for name in files)
@@ -95,15 +96,17 @@ def _step_in(stem: str) -> int:
     return int(ending) if ending.isdecimal() else 0
 
 
-def _find_vocabulary(folder: Folder) -> Vocabulary:
+def _find_vocabulary(folder: Folder, vocab: Vocab) -> Vocabulary:
     # The release keeps one vocabulary above the folders of its fine-tuned models.
     places = [folder.path, *([folder.path.parent] if _has_parent(folder.path) else [])]
     for file in (place / name for place in places for name in _VOCABULARY_FILES):
         if paths.exists(file):
             return SentencePieceVocabulary.load(file)
+    if vocab:
+        return vocab if isinstance(vocab, Vocabulary) else SentencePieceVocabulary.load(vocab)
     raise UserError(
         f"It has no vocabulary. Put {' or '.join(_VOCABULARY_FILES)} in that folder or the one "
-        "above it."
+        "above it, or give it as --vocab."
     )
 
 

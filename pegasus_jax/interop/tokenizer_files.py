@@ -3,14 +3,16 @@
 import base64
 import json
 import logging
+from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from pegasus_jax.errors import UserError, require, some_of
 from pegasus_jax.interop.added_tokens import listed_tokens, require_no_gap
-from pegasus_jax.interop.bart_tokenizer import read_bart_tokenizer
+from pegasus_jax.interop.bart_tokenizer import TOKENS_FILE, read_bart_tokenizer
 from pegasus_jax.interop.folders import Folder
+from pegasus_jax.runtime import paths
 from pegasus_jax.text.extras import SENTINEL, AddedToken, Extras, find_sentinels
 from pegasus_jax.text.ids import END_ID, PEGASUS_IDS
 from pegasus_jax.text.pipelines import END_SPACES
@@ -55,6 +57,34 @@ def read_vocabulary(
         ) from error
 
 
+def has_tokenizer(folder: Folder) -> bool:
+    return any(map(folder.find, (PIECES_FILE, PIPELINE_FILE, TOKENS_FILE)))
+
+
+def given_vocabulary(given: str | Vocabulary, kinds: tuple[str, ...], rows: int) -> Vocabulary:
+    """That of --vocab, as it would be read if it lay in the folder of such a model."""
+    if isinstance(given, Vocabulary):
+        return given
+    file = paths.as_path(given)
+    if file.suffix != ".json" or not paths.exists(file):
+        return Vocabulary.load(given)
+    try:
+        return read_vocabulary(_OnlyPipeline(file), {}, kinds, rows)
+    except UserError as error:
+        raise UserError(f"The vocabulary {given} does not suit this model. {error}") from error
+
+
+class _OnlyPipeline(Folder):
+    """Holds one file of any name, as its tokenizer.json."""
+
+    def __init__(self, file: paths.Path) -> None:
+        super().__init__(file.parent)
+        self._name = file.name
+
+    def find(self, name: str) -> Path | None:
+        return super().find(self._name) if name == PIPELINE_FILE else None
+
+
 def _require_pegasus_ids(settings: dict[str, Any]) -> None:
     require(
         settings.get("offset", _OFFSET) == _OFFSET,
@@ -88,7 +118,7 @@ def _read_pieces(
     require(
         bool(pipeline),
         f"It has neither {PIECES_FILE} nor {PIPELINE_FILE}. Save the model's tokenizer into the "
-        "same folder.",
+        "same folder, or give it as --vocab.",
     )
     return SentencePieceVocabulary(_rebuild(pipeline, kinds), f"Its {PIPELINE_FILE}"), pipeline
 
@@ -203,13 +233,16 @@ def _read_extras(
     )
 
 
-def write_tokenizer(vocabulary: Vocabulary, input_length: int) -> dict[str, bytes]:
+def write_tokenizer(
+    vocabulary: Vocabulary, input_length: int, side: str = "right"
+) -> dict[str, bytes]:
     settings = {
         # PegasusTokenizer would drop newlines and keep a trailing space, and T5Tokenizer would
         # not fall back on bytes.
         "tokenizer_class": _FOLLOWING_CLASSES[0],
         "model_input_names": ["input_ids", "attention_mask"],
         "model_max_length": input_length,
+        "truncation_side": side,
         "clean_up_tokenization_spaces": False,
         "pad_token": _PAD,
         "eos_token": _END,

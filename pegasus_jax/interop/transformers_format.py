@@ -5,12 +5,13 @@ import dataclasses
 import logging
 from typing import Any
 
-from pegasus_jax.checkpoints.checkpoint import Checkpoint, Description
+from pegasus_jax.checkpoints.checkpoint import UNFOLLOWED_REMEDY, Checkpoint, Description
 from pegasus_jax.decoding.config import is_whole
 from pegasus_jax.errors import UserError, require
 from pegasus_jax.interop.folders import CONFIG_FILE, Folder
 from pegasus_jax.interop.foreign_model import (
     TARGET_LENGTH,
+    Vocab,
     check_vocabulary,
     foreign_checkpoint,
 )
@@ -20,7 +21,12 @@ from pegasus_jax.interop.generation import (
     read_generation,
     token_ids,
 )
-from pegasus_jax.interop.tokenizer_files import SETTINGS_FILE, read_vocabulary
+from pegasus_jax.interop.tokenizer_files import (
+    SETTINGS_FILE,
+    given_vocabulary,
+    has_tokenizer,
+    read_vocabulary,
+)
 from pegasus_jax.interop.transformers_weights import check_limits, decoder_digest, read_tensors
 from pegasus_jax.interop.weight_files import read_weight_files
 from pegasus_jax.model.config import MAX_LENGTH, ModelConfig
@@ -39,7 +45,7 @@ EPSILON = 1e-5  # PyTorch's, for the classes that have no setting for it.
 _MOST_LAYERS, _LONGEST_SUMMARY = 1000, 2048
 
 
-def open_transformers(folder: Folder) -> Checkpoint:
+def open_transformers(folder: Folder, vocab: Vocab = None) -> Checkpoint:
     """Whatever the small files can refuse is refused before the weights are downloaded."""
     stated = folder.read_json(CONFIG_FILE) or {}
     name, own = _family_of(stated), own_facts(stated, CONFIG_FILE)
@@ -50,7 +56,10 @@ def open_transformers(folder: Folder) -> Checkpoint:
     sizes = _with_start(_read_config(config, name), settings)
     positions = _size(config, "max_position_embeddings")
     tokenizer = folder.read_json(SETTINGS_FILE) or {}
-    vocabulary = read_vocabulary(folder, tokenizer, family.vocabularies, sizes.vocab_size)
+    if vocab and not has_tokenizer(folder):
+        vocabulary = given_vocabulary(vocab, family.vocabularies, sizes.vocab_size)
+    else:
+        vocabulary = read_vocabulary(folder, tokenizer, family.vocabularies, sizes.vocab_size)
     check_vocabulary(vocabulary, sizes)
 
     stored, files = read_weight_files(folder)
@@ -188,6 +197,7 @@ def _read_config(config: Config, name: str) -> ModelConfig:
 def check_exportable(about: Description) -> None:
     family, vocabulary = family_named(about.model.family), about.vocabulary
     check_limits(about.model)
+    require(not about.unfollowed, " ".join([*about.unfollowed.values(), UNFOLLOWED_REMEDY]))
     require(
         vocabulary.kind in family.vocabularies,
         f"This model has {family.title}'s layers but another family's {vocabulary.file_name}, so "

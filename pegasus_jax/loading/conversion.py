@@ -45,10 +45,12 @@ from pegasus_jax.runtime import paths
 from pegasus_jax.store.guard import check_empty
 
 
-def import_model(name: paths.PathLike, out: paths.Path, base: str | None = None) -> Checkpoint:
+def import_model(
+    name: paths.PathLike, out: paths.Path, base: str | None = None, vocab: str | None = None
+) -> Checkpoint:
     """An adapter stays one, and is tied to the weights that its base has now."""
     check_empty(out)
-    source = open_checkpoint(name, base)
+    source = open_checkpoint(name, base, vocab)
     require(
         source.read_foreign is not None or base is not None,
         f"{name} is in pegasus-jax's format already. Give it to --checkpoint or --init-from.",
@@ -56,7 +58,7 @@ def import_model(name: paths.PathLike, out: paths.Path, base: str | None = None)
     about, mesh = source.about, one_device()
     trained = restore(source, abstract_trained(about, mesh))[about.trained]
     if about.adaptation:
-        verified = load_base(about.adaptation, about.model, mesh)[1]
+        verified = load_base(about.adaptation, about.model, mesh, about.vocabulary)[1]
         about = dataclasses.replace(about, adaptation=with_base_held(verified, out))
     save_alone(trained, about, out)
     return open_checkpoint(out)
@@ -72,13 +74,15 @@ def export_adapter(name: paths.PathLike, out: paths.Path) -> list[str]:
             f"{name} holds whole weights, and PEFT's format holds adapters. Leave out --format, "
             "or train with --lora-rank."
         )
-    adaptation = load_base(adaptation, about.model, mesh)[1]  # PEFT would take whatever is there.
+    # Verified, since PEFT would take whatever is there.
+    adaptation = load_base(adaptation, about.model, mesh, about.vocabulary)[1]
     adapter = restore(source, abstract_trained(about, mesh))["adapter"]
     _write_folder(out, ADAPTER_FILE, *write_peft(adapter, about, adaptation))
-    is_ours = not open_on_all_hosts(adaptation.place, as_base=True).read_foreign
-    caveats = {
+    base = open_on_all_hosts(adaptation.place, about.vocabulary, as_base=True)
+    is_readable = base.read_foreign and base.about.origin[-1]["source_format"] == "Transformers"
+    caveats = _prefix_caveat(about) | {
         f"PEFT cannot read the base, {adaptation.place}. Export that too, and give the result to "
-        "PeftModel.from_pretrained.": is_ours,
+        "PeftModel.from_pretrained.": not is_readable,
         "It was trained over matrices that were rounded to bfloat16, so over fp32 ones the logits "
         "differ a little.": adaptation.lora.base_dtype == "bfloat16",
         "PEFT's format has no place for lengths or decoding settings, so those of the base will "
@@ -121,10 +125,10 @@ def export_for_ctranslate2(name: paths.PathLike, out: paths.Path, dtype: str) ->
 def _write_transformers(source: Checkpoint, out: paths.Path, dtype: str) -> None:
     about = source.about
     check_exportable(about)
-    generation = write_generation(about.decoding_with({}), about.target_length, about.model)
+    generation = write_generation(about.decoding, about.target_length, about.model)
     imported = [stage.get("positions", 0) for stage in about.origin]
     positions = max(about.input_length, about.target_length, generation["max_length"], *imported)
-    files = write_tokenizer(about.vocabulary, about.input_length)
+    files = write_tokenizer(about.vocabulary, about.input_length, about.truncation_side)
     tensors = write_tensors(
         jax.device_get(load_weights(source, one_device())), about.model, positions
     )
@@ -168,11 +172,14 @@ def _filling(out: paths.Path, names: list[str]) -> Iterator[None]:
         raise
 
 
+def _prefix_caveat(about: Description) -> dict[str, bool]:
+    return {f"Put {about.prefix!r} before each document: generate() does not.": bool(about.prefix)}
+
+
 def _model_caveats(about: Description) -> list[str]:
     model, decoding = about.model, about.decoding
     has_epsilon = family_named(model.family).transformers.epsilon_key
-    caveats = {
-        f"Put {about.prefix!r} before each document: generate() does not.": bool(about.prefix),
+    caveats = _prefix_caveat(about) | {
         f"Transformers has no length penalty like the paper's, ((5 + length) / 6)^{decoding.alpha}"
         ". Its beam search divides by length^length_penalty, and may choose other summaries. "
         "--length-penalty transformers does the same here.": decoding.length_penalty == "paper",

@@ -13,32 +13,52 @@ from pegasus_jax.interop.folders import (
     CONFIG_FILE,
     is_hub_name,
 )
+from pegasus_jax.interop.foreign_model import Vocab
 from pegasus_jax.interop.peft_format import PEFT
 from pegasus_jax.interop.reading import foreign_model_in, open_foreign
+from pegasus_jax.interop.tokenizer_files import given_vocabulary
 from pegasus_jax.runtime import hosts, paths
 
 
-def open_checkpoint(name: paths.PathLike, base: str | None = None) -> Checkpoint:
+def open_checkpoint(
+    name: paths.PathLike, base: str | None = None, vocab: Vocab = None
+) -> Checkpoint:
     """A work directory's latest step, WORKDIR/best, one step, or a model in another format.
 
     `base` is where an adapter's base is, if not where the adapter says.
     """
-    found = _open(name, base)
+    found = _open(name, base, vocab)
     if not base or (found.read_foreign and found.about.origin[-1]["source_format"] == PEFT):
         return found  # PEFT's was opened over that base.
     if not found.about.adaptation:
         raise UserError(f"{name} is not an adapter, so it has no base. Leave out --base.")
-    moved = dataclasses.replace(found.about.adaptation, base=str(_open_base(base).path), copy=None)
+    place = _open(base, None, found.about.vocabulary, as_base=True).path
+    moved = dataclasses.replace(found.about.adaptation, base=str(place), copy=None)
     return dataclasses.replace(found, about=dataclasses.replace(found.about, adaptation=moved))
 
 
-def _open_base(name: paths.PathLike) -> Checkpoint:
-    return _open(name, None, as_base=True)
+def check_vocab(checkpoint: Checkpoint, file: str) -> None:
+    """--vocab can supply a vocabulary, but not replace one."""
+    theirs = checkpoint.about.vocabulary
+    given = given_vocabulary(file, (theirs.kind,), checkpoint.about.model.vocab_size)
+    require(
+        given.encodes_like(theirs),
+        f"The vocabulary {file} ({given}) is not that of {checkpoint.path} ({theirs}): its ids "
+        "would mean other pieces. Leave out --vocab to take the checkpoint's.",
+    )
 
 
-def _open(name: paths.PathLike, base: str | None, *, as_base: bool = False) -> Checkpoint:
+def _open(
+    name: paths.PathLike, base: str | None, vocab: Vocab, *, as_base: bool = False
+) -> Checkpoint:
+    def open_base(other: str) -> Checkpoint:
+        return _open(other, None, vocab, as_base=True)
+
     own = None if is_hub_name(name) else _step_of_run(name)
-    return own or open_foreign(name, base, _open_base, as_base=as_base) or _single_step(name)
+    found = own or open_foreign(name, base, vocab, open_base, as_base=as_base) or _single_step(name)
+    if isinstance(vocab, str) and not as_base:
+        check_vocab(found, vocab)
+    return found
 
 
 def _step_of_run(name: paths.PathLike) -> Checkpoint | None:
@@ -66,8 +86,8 @@ def _single_step(name: paths.PathLike) -> Checkpoint:
     path = paths.as_path(name)
     remedy = (
         "Give a work directory, WORKDIR/best, WORKDIR/checkpoints/STEP, a folder with "
-        f"Transformers' {CONFIG_FILE}, a TensorFlow checkpoint, or a hub name: OWNER/MODEL, "
-        "where there is no folder OWNER."
+        f"Transformers' {CONFIG_FILE} or a Trainer's steps, a checkpoint of T5X or TensorFlow, or "
+        "a hub name: OWNER/MODEL, where there is no folder OWNER."
     )
     require(paths.exists(path), f"There is no checkpoint at {name}: it does not exist. {remedy}")
     is_step = {ABOUT, "weights", "adapter"} & set(paths.names_in(path))
@@ -76,9 +96,11 @@ def _single_step(name: paths.PathLike) -> Checkpoint:
     return Checkpoint.read(path)
 
 
-def open_on_all_hosts(name: paths.PathLike, *, as_base: bool = False) -> Checkpoint:
+def open_on_all_hosts(
+    name: paths.PathLike, vocab: Vocab = None, *, as_base: bool = False
+) -> Checkpoint:
     """The first host picks the step: a run that still trains may save between two hosts' looks."""
-    own = hosts.together(lambda: _open(name, None, as_base=as_base))
+    own = hosts.together(lambda: _open(name, None, vocab, as_base=as_base))
     step = hosts.gather(own.about.step)[0]
     is_chosen = own.read_foreign or own.about.step == step
     return hosts.together(

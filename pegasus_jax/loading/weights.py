@@ -17,6 +17,7 @@ from pegasus_jax.model.config import ModelConfig
 from pegasus_jax.model.weights import Weights, abstract_weights, by_name, nested
 from pegasus_jax.runtime import hosts, paths
 from pegasus_jax.runtime.sharding import MeshConfig, make_mesh
+from pegasus_jax.text.vocabulary import Vocabulary
 
 _REMEDY = (
     "Put the base back. If it has moved, write the adapter again with `pegasus-jax import ADAPTER "
@@ -34,16 +35,18 @@ def load_weights(checkpoint: Checkpoint, mesh: Mesh) -> Weights:
     own = restore(checkpoint, abstract_trained(about, mesh))[about.trained]
     if not about.adaptation:
         return own
-    base, _ = load_base(about.adaptation, about.model, mesh)
+    base, _ = load_base(about.adaptation, about.model, mesh, about.vocabulary)
     merged = lora.merge(base, own, about.adaptation.lora)
     return jax.tree.map(lambda weight: weight.astype(jnp.float32), merged)
 
 
-def load_base(adaptation: Adaptation, model: ModelConfig, mesh: Mesh) -> tuple[Weights, Adaptation]:
+def load_base(
+    adaptation: Adaptation, model: ModelConfig, mesh: Mesh, vocabulary: Vocabulary | None
+) -> tuple[Weights, Adaptation]:
     """The weights as the adapter sees them, and the adaptation with their digest and commit."""
     name = hosts.from_first(lambda: adaptation.place)
     try:
-        base = open_on_all_hosts(name, as_base=True)
+        base = open_on_all_hosts(name, vocabulary, as_base=True)
     except UserError as error:
         cause = str(error).removeprefix(f"Cannot use {name}. ").partition(". ")[0]
         raise UserError(f"The adapter's base, {name}, is missing. {cause}. {_REMEDY}") from error

@@ -1,12 +1,14 @@
 """Models that Transformers runs, though no released one is like them: we give its results."""
 
+import shutil
+
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 import transformers
 
-from pegasus_jax import Summarizer
+from pegasus_jax import Summarizer, UserError
 from pegasus_jax.checkpoints.arrays import digest
 from pegasus_jax.loading.conversion import export_model
 from pegasus_jax.loading.opening import open_checkpoint
@@ -14,6 +16,7 @@ from pegasus_jax.runtime.paths import as_path
 from pegasus_jax.text.ids import PEGASUS_IDS
 from tests.interop import barts
 from tests.interop.foreign import copy_without, update_json, weights_at
+from tests.interop.t5s import save_small_t5
 from tests.interop.test_serving import served
 from tests.jobs import metrics
 from tests.texts import documents
@@ -153,3 +156,60 @@ def test_the_names_of_a_wrapped_model_are_read(bart, tmp_path, rename):
     folder = copy_without(bart, tmp_path / "model")
     rewrite(folder, lambda tensors: {rename(name): x for name, x in tensors.items()})
     assert digest(weights_at(folder)) == digest(weights_at(bart))
+
+
+@pytest.fixture(params=["bart", "pegasus", "t5"])
+def parted(request, saved, bart, tmp_path):
+    """A whole model, its copy without a tokenizer, and its tokenizer.json under another name."""
+    whole = tmp_path / "whole"
+    source = {"bart": bart, "pegasus": saved}.get(request.param) or save_small_t5(tmp_path / "t5")
+    export_model(source, as_path(whole))
+    shutil.copy(whole / "tokenizer.json", tmp_path / "words.json")
+    return (
+        whole,
+        copy_without(whole, tmp_path / "bare", "tokenizer*", "*.model"),
+        tmp_path / "words.json",
+    )
+
+
+def test_vocab_supplies_a_tokenizer_and_replaces_none(parted, bart, saved, command, tmp_path):
+    whole, bare, file = parted
+    assert "give it as --vocab" in command("import", bare, "--out", tmp_path / "a", status=2).err
+    command("import", bare, "--vocab", file, "--out", tmp_path / "a")
+    ids = (map(open_checkpoint(x).about.vocabulary.encode, TEXTS) for x in (tmp_path / "a", whole))
+    np.testing.assert_equal(*map(list, ids))
+    is_bart = open_checkpoint(whole).about.model.family == "bart"
+    other = saved / "spiece.model" if is_bart else bart / "tokenizer.json"
+    for folder in whole, bare:
+        assert (
+            "vocabulary"
+            in command("import", folder, "--vocab", other, "--out", tmp_path / "b", status=2).err
+        )
+    assert not (tmp_path / "b").exists()
+
+
+@pytest.mark.slow
+def test_an_adapter_of_a_model_without_a_tokenizer_resumes_and_opens(
+    parted, micro, command, tmp_path
+):
+    whole, bare, file = parted
+    run = [*micro.finetune, "--lora-rank=2", "--eval-every=0", "--workdir"]
+    command(*run, tmp_path / "a", "--init-from", whole, "--steps=2")
+    for steps in 1, 2:
+        command(*run, tmp_path / "b", "--init-from", bare, "--vocab", file, "--steps", steps)
+    assert digest(weights_at(tmp_path / "b")) == digest(weights_at(tmp_path / "a"))
+    write = ["summarize", micro.held_out, "--max-length=5", "--input-length=32", "--checkpoint"]
+    assert command(*write, bare, "--vocab", file).out == command(*write, whole).out
+
+
+def test_export_keeps_the_prefix_and_the_side_and_refuses_what_it_would_drop(bart, tmp_path):
+    folder = copy_without(bart, tmp_path / "model")
+    update_json(folder / "config.json", prefix="Sum up: ")
+    update_json(folder / "tokenizer_config.json", truncation_side="left")
+    (note,) = export_model(folder, as_path(tmp_path / "out"))
+    about = open_checkpoint(tmp_path / "out").about
+    assert (about.prefix, about.truncation_side, "'Sum up: '" in note) == ("Sum up: ", "left", True)
+    update_json(folder / "generation_config.json", bad_words_ids=[[9]])
+    with pytest.raises(UserError, match=r"sets bad_words_ids to .*Remove that key"):
+        export_model(folder, as_path(tmp_path / "again"))
+    assert not (tmp_path / "again").exists()

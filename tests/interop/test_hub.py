@@ -136,8 +136,8 @@ def test_a_cut_download_leaves_no_checkpoint_and_comes_whole_later(hub, saved, c
 
 
 def test_another_model_is_refused_from_its_config_alone(hub):
-    update_json(hub.folder / "config.json", model_type="t5")
-    with pytest.raises(UserError, match=f"Cannot use {NAME}. .*model_type 't5'"):
+    update_json(hub.folder / "config.json", model_type="mbart")
+    with pytest.raises(UserError, match=f"Cannot use {NAME}. .*model_type 'mbart'"):
         open_checkpoint(NAME)
     assert downloaded(hub) == ["config.json"]
 

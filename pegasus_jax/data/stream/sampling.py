@@ -132,7 +132,7 @@ def warn_of_suspect_data(task: str, counts: Counts) -> None:
     for side in ("input", "target"):
         if counts[f"{side}s_cut"] > counts["examples"] / 2:
             log.warning(
-                "%s: %.1f%% of the %ss are cut, and the model never sees their ends. A larger "
+                "%s: %.1f%% of the %ss are cut, and the model sees only part of them. A larger "
                 "Data.%s_length (--%s-length) keeps more.%s",
                 *(task, 100 * counts[f"{side}s_cut"] / counts["examples"], side, side, side),
                 f" {LONG_DOCUMENTS}" * (side == "input"),

@@ -183,7 +183,10 @@ class BatchChecks(Checks):
             name = self.checkpoint
             if self.can_read(str(job.out)):
                 name = JobFolder(job.out).weights.standing_for(name)
-            about = open_checkpoint(name).about
+            vocab = config.data.vocab
+            about = open_checkpoint(
+                name, vocab=vocab if vocab and self.can_read(vocab) else None
+            ).about
             decoding = about.decoding_with(config.given_decoding())
             decoding.check_n_best(job.n_best or 1)
             check_decoding(decoding, about.model, about.vocabulary.ids)
