@@ -27,7 +27,6 @@ from pegasus_jax.text.vocabulary import SentencePieceVocabulary, TokenizersVocab
 from pegasus_jax.text.window import Side
 
 ABOUT, DESCRIPTION_FILE, DOCUMENTS_FILE = "about", "checkpoint.json", "documents.bin"
-UNFOLLOWED_REMEDY = "Remove that key, in a copy of the folder, to go without it."
 STEP_FOLDERS = "checkpoints", "best"  # Of a work directory.
 VOCABULARY_FILES = SentencePieceVocabulary.file_name, TokenizersVocabulary.file_name
 
@@ -102,12 +101,19 @@ class Description:
         said = [stage["language_given"] for stage in self.origin if "language_given" in stage]
         return self.language if (said[-1] if said else self.language != "en") else None
 
-    def decoding_with(self, given: Mapping[str, Any]) -> DecodingConfig:
+    def require_followed(self, given: Mapping[str, Any] | None = None) -> None:
+        """`given` are the user's decoding settings, in a command that takes some."""
         for name, cause in self.unfollowed.items():
-            flag = f" Or give --{name.replace('_', '-')} in its place." * hasattr(
-                self.decoding, name
+            flag = f"--{'no-' * name.startswith('force')}{name.replace('_', '-')}"
+            has_flag = given is not None and hasattr(self.decoding, name)
+            require(
+                name in (given or ()),
+                f"{cause} Remove that key, in a copy of the folder, to go without it."
+                + f" Or give {flag} in its place." * has_flag,
             )
-            require(name in given, f"{cause} {UNFOLLOWED_REMEDY}{flag}")
+
+    def decoding_with(self, given: Mapping[str, Any]) -> DecodingConfig:
+        self.require_followed(given)
         length = self.decoding.max_length or self.target_length
         return self.decoding.under({"max_length": length}).override(given)
 

@@ -12,6 +12,7 @@ import numpy as np
 from pegasus_jax.checkpoints.checkpoint import Checkpoint
 from pegasus_jax.errors import require
 from pegasus_jax.model.config import LoraConfig, ModelConfig
+from pegasus_jax.model.family import biases_scores
 from pegasus_jax.model.parts.positions import POSITION_OFFSET
 from pegasus_jax.model.weights import Weights, by_name, nested
 
@@ -89,7 +90,9 @@ def with_decoder(weights: Weights, source: Checkpoint, *, trains_decoder: bool) 
         # Cross-attention has no counterpart, and keeps its first values.
         layers = by_name(decoder["layers"])
         decoder["layers"] = nested({name: first.get(name, own) for name, own in layers.items()})
-        for part in sorted(encoder.keys() - {"layers"}):  # In one order on every host.
+        # A decoder's buckets stand for other distances than an encoder's.
+        own = {"layers", *["positions"] * biases_scores(model)}
+        for part in sorted(encoder.keys() - own):  # In one order on every host.
             decoder[part] = jax.tree.map(lambda x: x.copy(), encoder[part])
     return weights
 

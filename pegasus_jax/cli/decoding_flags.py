@@ -72,7 +72,7 @@ def open_model(
     from pegasus_jax.config.defaults import to_use
     from pegasus_jax.inference.job_folder import HeldWeights, JobFolder
     from pegasus_jax.inference.writer import Writer
-    from pegasus_jax.loading.opening import open_on_all_hosts
+    from pegasus_jax.loading.opening import check_vocab, open_on_all_hosts
     from pegasus_jax.runtime import devices, hosts, paths
     from pegasus_jax.runtime.compilation_cache import keep_compiled_programs
     from pegasus_jax.runtime.hardware import HardwareConfig
@@ -88,6 +88,8 @@ def open_model(
         held = JobFolder(path).weights if is_batch_job else HeldWeights(path)
         name = hosts.from_first(lambda: held.standing_for(options.checkpoint))
     checkpoint = open_on_all_hosts(name, run.data.vocab)
+    if flag := vars(options)["Data.vocab"]:  # A gin file's may be meant for training.
+        hosts.together(lambda: check_vocab(checkpoint, flag))
     run = run.with_defaults(to_use(checkpoint.about, run))
     hosts.together(lambda: checkpoint.about.decoding_with(run.given_decoding()))  # Before the data.
     report_prefix(run.data.prefix)

@@ -111,7 +111,7 @@ def log_plan(run: Run, mesh: Mesh, cases: int) -> None:
         chosen = (f"{name}={value}" for name, value in objective.items() if value)
         log.info("Objective: %s; language %s.", ", ".join(chosen), data.language)
     if run.stage == "finetune" or (not config.objective.hides_spans and config.objective.strategy):
-        report_prefix(data.prefix)
+        report_prefix(max(task.data.prefix for task in run.tasks))
     fall = f"falling after {max(optimizer.flat_steps, optimizer.warmup_steps):,}"
     fall += (
         f" ({optimizer.schedule}, to {optimizer.decay_steps:,})" if optimizer.decay_steps else ""

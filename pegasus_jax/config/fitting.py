@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 
@@ -92,16 +93,18 @@ def _fit_to_data(
     file = settings_of(resumed)["Data.vocab"] if resumed else file and str(paths.as_path(file))
     config = run.config.with_defaults({"Data.vocab": file})
     if not resumed:
+        inherits = run.stage == "finetune" and "Data.prefix" not in config.bound
+        if inherits and hosts.from_first(lambda: any(each.has_own_form() for each in run.tasks)):
+            log.info("A task from T5X runs unchanged, so the checkpoint's prefix is dropped.")
+            config = config.with_defaults({"Data.prefix": ""})
+            run, rates = _with_data(run, rates, prefix="")
         rows, language = hosts.from_first(lambda: _survey(rates, run.layout))
         config = _scale_to_data(config, run.stage, rows)
         if run.stage == "finetune" and not run.given_language:
             config = config.with_defaults({"Data.language": language})
     if config.data.language != run.config.data.language:
         log.info("The summaries are mostly outside a to z, so the language is %s.", language)
-        data = dataclasses.replace(run.tasks[0].data, language=language)
-        tasks = tuple(registry.rebind(task, data=data) for task in run.tasks)
-        run = dataclasses.replace(run, tasks=tasks)
-        rates = dict(zip(tasks, rates.values(), strict=True))
+        run, rates = _with_data(run, rates, language=language)
     optimizer, steps = config.optimizer, config.training.steps
     require(
         optimizer.final_share > 0 or steps <= (optimizer.decay_steps or steps),
@@ -109,6 +112,14 @@ def _fit_to_data(
         f"to {steps} would learn nothing. Add --gin.Optimizer.decay_steps={steps}.",
     )
     return dataclasses.replace(run, config=config), rates
+
+
+def _with_data(
+    run: Run, rates: Mapping[BoundTask, float], **changes: Any
+) -> tuple[Run, dict[BoundTask, float]]:
+    data = dataclasses.replace(run.tasks[0].data, **changes)
+    tasks = tuple(registry.rebind(task, data=data) for task in run.tasks)
+    return dataclasses.replace(run, tasks=tasks), dict(zip(tasks, rates.values(), strict=True))
 
 
 def _survey(rates: Mapping[BoundTask, float], layout: Layout) -> tuple[float | None, str]:

@@ -107,7 +107,8 @@ def resolve_run(stage: TrainingStage, config: RunConfig, site: Site) -> Run:
 
     settings = TaskSettings(config.data, config.objective, None, site.manifest)
     # A task's own objective, such as T5X's span corruption, asks for no summary.
-    unprefixed = dataclasses.replace(settings, data=dataclasses.replace(config.data, prefix=""))
+    as_made = dataclasses.replace(config.data, prefix="", truncation_side="right")
+    unprefixed = dataclasses.replace(settings, data=as_made)
     bound = tuple(
         registry.bind(
             task.registered,

@@ -44,7 +44,6 @@ FAMILY = Family(
         tensor_names=lambda model: _TENSOR_NAMES,
         unread_tensors=("model.encoder.version", "model.decoder.version"),  # From fairseq.
         token_ids={"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2},
-        never_generated=(1,),
         first_ids=(1, 2, 0),  # Pad, end and <s>.
     ),
 )

@@ -10,7 +10,7 @@ from pegasus_jax.model.parts.feed_forward import FeedForward
 from pegasus_jax.model.parts.norms import LayerNorm
 from pegasus_jax.model.parts.patterns import whole_unless_blocks
 from pegasus_jax.model.parts.positions import POSITION_OFFSET, sinusoids_unless_learned
-from pegasus_jax.text.ids import END_ID, PAD_ID, PEGASUS_IDS
+from pegasus_jax.text.ids import END_ID, PAD_ID
 
 LAYER = "model.{stack}.layers.{index}."
 TENSOR_NAMES = TensorNames(
@@ -100,7 +100,5 @@ FAMILY = Family(
             "tie_word_embeddings": model.embeddings == "shared" and model.start_token != "zero",
             **dict.fromkeys(("dropout", "attention_dropout", "activation_dropout"), 0.1),
         },
-        # Padding, the masks and the reserved ids.
-        never_generated=tuple(each for each in range(PEGASUS_IDS.first_written) if each != END_ID),
     ),
 )

@@ -132,6 +132,5 @@ FAMILY = Family(
         ties_stacks=True,
         unread_tensors=("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight",),
         token_ids={"pad_token_id": PAD_ID, "eos_token_id": END_ID},
-        never_generated=(PAD_ID,),
     ),
 )

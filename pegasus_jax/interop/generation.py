@@ -15,6 +15,7 @@ from pegasus_jax.errors import UserError, some_of
 from pegasus_jax.interop.folders import CONFIG_FILE
 from pegasus_jax.model.config import ModelConfig
 from pegasus_jax.model.family import Config, TransformersClass, family_named
+from pegasus_jax.text.ids import END_ID, IdLayout
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +81,7 @@ def generation_settings(config: Config, generation: Config | None) -> dict[str, 
 
 
 def read_generation(
-    settings: Mapping[str, tuple[Any, str]], theirs: TransformersClass
+    settings: Mapping[str, tuple[Any, str]], theirs: TransformersClass, ids: IdLayout
 ) -> tuple[DecodingConfig, dict[str, str]]:
     """And `Description.unfollowed`. What is left out is Transformers' default, but max_length."""
     given, unfollowed = {key: value for key, (value, _) in settings.items()}, {}
@@ -88,9 +89,11 @@ def read_generation(
     def cannot(key: str, ours: str | None, why: str = "Decoding here cannot do that.") -> None:
         unfollowed[ours or key] = f"Its {settings[key][1]} sets {key} to {given.pop(key)!r}. {why}"
 
-    suppressed = given.get("suppress_tokens")
-    if isinstance(suppressed, list) and all(each in theirs.never_generated for each in suppressed):
+    suppressed, never = given.get("suppress_tokens"), _never_written(theirs, ids)
+    if isinstance(suppressed, list) and all(each in never for each in suppressed):
         del given["suppress_tokens"]
+    if given.get("do_sample") and given.get("num_beams", 1) != 1:
+        cannot("do_sample", "temperature", "With num_beams above 1, decoding here cannot do that.")
     samples, opening = bool(given.get("do_sample")), theirs.token_ids.get("bos_token_id")
     # By the setting of ours that replaces them, if there is one.
     fixed: dict[str | None, Config] = {
@@ -131,13 +134,17 @@ def read_generation(
     return decoding, unfollowed
 
 
+def _never_written(theirs: TransformersClass, ids: IdLayout) -> list[int]:
+    return [theirs.their_id(each) for each in range(ids.first_written) if each != END_ID]
+
+
 def token_ids(model: ModelConfig) -> dict[str, int]:
     theirs = family_named(model.family).transformers
     return {**theirs.token_ids, "decoder_start_token_id": theirs.their_id(model.start_id)}
 
 
 def write_generation(
-    decoding: DecodingConfig, target_length: int, model: ModelConfig
+    decoding: DecodingConfig, target_length: int, model: ModelConfig, ids: IdLayout
 ) -> dict[str, Any]:
     """Leaves out what would do nothing, since Transformers then refuses to save the model."""
     theirs = family_named(model.family).transformers
@@ -162,4 +169,4 @@ def write_generation(
     if decoding.temperature:
         settings["temperature"] = float(decoding.temperature)
         settings |= {"top_k": decoding.top_k, "top_p": float(decoding.top_p)}
-    return settings | {"suppress_tokens": list(theirs.never_generated)}
+    return settings | {"suppress_tokens": _never_written(theirs, ids)}

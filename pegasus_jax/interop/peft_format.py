@@ -107,10 +107,13 @@ def open_peft(
 def _describe(folder: Folder, base: Description, vocabulary: Vocabulary) -> Description:
     """All that export has not kept for it is the base's."""
     own = own_facts(folder.read_json(_OWN_FILE) or {}, _OWN_FILE)
-    prefix, side = own.get("prefix", base.prefix), own.get("truncation_side", base.truncation_side)
+    tokenizer = folder.read_json(SETTINGS_FILE) or {}  # Trainer saves it beside the adapter.
+    side = (tokenizer | own).get("truncation_side", base.truncation_side)
+    prefix = own.get("prefix", base.prefix)
     require(
         isinstance(prefix, str) and side in ("right", "left"),
-        f"The prefix or truncation_side of its {_OWN_FILE} is not as export wrote it. Remove it.",
+        f"Its prefix is not text, or its truncation_side neither 'right' nor 'left'. Mend its "
+        f"{_OWN_FILE} or {SETTINGS_FILE}.",
     )
     language = language_code(own.get("language", base.given_language or "en"))
     stage = {"stage": "import", "tasks": [], "init_from": str(folder.path), "steps": 0}

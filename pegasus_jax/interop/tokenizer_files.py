@@ -69,7 +69,10 @@ def given_vocabulary(given: str | Vocabulary, kinds: tuple[str, ...], rows: int)
     if file.suffix != ".json" or not paths.exists(file):
         return Vocabulary.load(given)
     try:
-        return read_vocabulary(_OnlyPipeline(file), {}, kinds, rows)
+        settings = (
+            Folder(file.parent).read_json(SETTINGS_FILE) if file.name == PIPELINE_FILE else {}
+        )
+        return read_vocabulary(_OnlyPipeline(file), settings or {}, kinds, rows)
     except UserError as error:
         raise UserError(f"The vocabulary {given} does not suit this model. {error}") from error
 

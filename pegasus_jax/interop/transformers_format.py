@@ -5,7 +5,7 @@ import dataclasses
 import logging
 from typing import Any
 
-from pegasus_jax.checkpoints.checkpoint import UNFOLLOWED_REMEDY, Checkpoint, Description
+from pegasus_jax.checkpoints.checkpoint import Checkpoint, Description
 from pegasus_jax.decoding.config import is_whole
 from pegasus_jax.errors import UserError, require
 from pegasus_jax.interop.folders import CONFIG_FILE, Folder
@@ -52,15 +52,19 @@ def open_transformers(folder: Folder, vocab: Vocab = None) -> Checkpoint:
     family = family_named(name)
     config = {**family.transformers.defaults, **family.transformers.completed(stated)}
     settings = generation_settings(config, folder.read_json(GENERATION_FILE))
-    decoding, unfollowed = read_generation(settings, family.transformers)
     sizes = _with_start(_read_config(config, name), settings)
     positions = _size(config, "max_position_embeddings")
     tokenizer = folder.read_json(SETTINGS_FILE) or {}
     if vocab and not has_tokenizer(folder):
         vocabulary = given_vocabulary(vocab, family.vocabularies, sizes.vocab_size)
+        require(
+            vocabulary.kind in family.vocabularies,
+            f"The vocabulary {vocab} is not of {family.title}'s kind. Give its own as --vocab.",
+        )
     else:
         vocabulary = read_vocabulary(folder, tokenizer, family.vocabularies, sizes.vocab_size)
     check_vocabulary(vocabulary, sizes)
+    decoding, unfollowed = read_generation(settings, family.transformers, vocabulary.ids)
 
     stored, files = read_weight_files(folder)
     model, tensors, places = read_tensors(stored, sizes)
@@ -188,8 +192,6 @@ def _read_config(config: Config, name: str) -> ModelConfig:
         type(epsilon) is float and 0 < epsilon < 1,
         f"Its {theirs.epsilon_key} is {epsilon!r}, not a small number. Mend its config.json.",
     )
-    if "head_width" in sizes and sizes["head_width"] * sizes["heads"] == sizes["hidden_size"]:
-        sizes["head_width"] = 0  # As a run that leaves it out has it.
     settings = {**family.defaults, **chosen, **sizes, "layer_norm_epsilon": epsilon}
     return ModelConfig(**settings, family=name)
 
@@ -197,7 +199,7 @@ def _read_config(config: Config, name: str) -> ModelConfig:
 def check_exportable(about: Description) -> None:
     family, vocabulary = family_named(about.model.family), about.vocabulary
     check_limits(about.model)
-    require(not about.unfollowed, " ".join([*about.unfollowed.values(), UNFOLLOWED_REMEDY]))
+    about.require_followed()
     require(
         vocabulary.kind in family.vocabularies,
         f"This model has {family.title}'s layers but another family's {vocabulary.file_name}, so "

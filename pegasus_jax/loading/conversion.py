@@ -38,7 +38,7 @@ from pegasus_jax.interop.transformers_format import (
 )
 from pegasus_jax.interop.transformers_weights import decoder_digest, write_tensors
 from pegasus_jax.interop.weight_files import SAFETENSORS_FILE
-from pegasus_jax.loading.opening import open_checkpoint, open_on_all_hosts
+from pegasus_jax.loading.opening import check_vocab, open_checkpoint, open_on_all_hosts
 from pegasus_jax.loading.weights import load_base, load_weights, one_device, with_base_held
 from pegasus_jax.model.family import family_named
 from pegasus_jax.runtime import paths
@@ -55,7 +55,10 @@ def import_model(
         source.read_foreign is not None or base is not None,
         f"{name} is in pegasus-jax's format already. Give it to --checkpoint or --init-from.",
     )
+    if vocab:
+        check_vocab(source, vocab)
     about, mesh = source.about, one_device()
+    about.require_followed()  # Our format has no key that could be removed later.
     trained = restore(source, abstract_trained(about, mesh))[about.trained]
     if about.adaptation:
         verified = load_base(about.adaptation, about.model, mesh, about.vocabulary)[1]
@@ -125,7 +128,9 @@ def export_for_ctranslate2(name: paths.PathLike, out: paths.Path, dtype: str) ->
 def _write_transformers(source: Checkpoint, out: paths.Path, dtype: str) -> None:
     about = source.about
     check_exportable(about)
-    generation = write_generation(about.decoding, about.target_length, about.model)
+    generation = write_generation(
+        about.decoding, about.target_length, about.model, about.vocabulary.ids
+    )
     imported = [stage.get("positions", 0) for stage in about.origin]
     positions = max(about.input_length, about.target_length, generation["max_length"], *imported)
     files = write_tokenizer(about.vocabulary, about.input_length, about.truncation_side)
@@ -192,6 +197,9 @@ def _model_caveats(about: Description) -> list[str]:
         "This model's position frequencies are not Transformers', so they are stored as tables. "
         "resize_position_embeddings would replace them with the wrong ones.": (
             model.position_frequencies != "transformers"
+        ),
+        "Transformers 4 would replace this model's lm_head with its embedding. Use version 5.": (
+            model.scale_output and model.embeddings != "shared"
         ),
         "This model was trained by MLM alone, so its decoder is untrained.": (
             not about.decoder_trained

@@ -55,10 +55,7 @@ def _open(
         return _open(other, None, vocab, as_base=True)
 
     own = None if is_hub_name(name) else _step_of_run(name)
-    found = own or open_foreign(name, base, vocab, open_base, as_base=as_base) or _single_step(name)
-    if isinstance(vocab, str) and not as_base:
-        check_vocab(found, vocab)
-    return found
+    return own or open_foreign(name, base, vocab, open_base, as_base=as_base) or _single_step(name)
 
 
 def _step_of_run(name: paths.PathLike) -> Checkpoint | None:

@@ -71,6 +71,8 @@ class ModelConfig:
             f"Model.head_width is {self.head_width}. Set it above 0, or to 0 for the hidden size "
             "over the heads.",
         )
+        if self.head_width * self.heads == self.hidden_size:  # One model has one spelling.
+            object.__setattr__(self, "head_width", 0)
         require(
             self.layer_norm_epsilon > 0,
             f"Model.layer_norm_epsilon is {self.layer_norm_epsilon}. Set it above 0, as in 1e-5.",

@@ -46,7 +46,6 @@ class TransformersClass:
     limits: Mapping[str, Container[Any]]  # The `Model` settings that it cannot follow freely.
     tensor_names: Callable[[ModelConfig], TensorNames]
     token_ids: Mapping[str, int]  # In both config.json and the generation settings.
-    never_generated: tuple[int, ...]
     written: Callable[[ModelConfig], Config]  # The other keys that export writes.
     # A config.json with the keys that Transformers derives from others.
     completed: Callable[[Config], Config] = lambda config: config

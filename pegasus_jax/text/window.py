@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, AnyStr, Literal, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from pegasus_jax.text.vocabulary import Vocabulary, cut_and_end
 log = logging.getLogger(__name__)
 
 Side = Literal["right", "left"]  # The end that a long document loses.
+Encode = Callable[[Sequence[str]], list[np.ndarray]]
 
 
 class Input(NamedTuple):
@@ -59,16 +60,20 @@ class Window:
         """What is left of a long document, for messages."""
         return f"{'last' if self.side == 'left' else 'first'} {self.length} tokens"
 
-    def inputs(self, documents: Sequence[str]) -> list[Input]:
+    def inputs(self, documents: Sequence[str], encode: Encode | None = None) -> list[Input]:
+        encode = encode or self.vocabulary.encode_all
         texts = (without_prefix(each.lstrip(), self.prefix).rstrip() for each in documents)
-        encoded = self.vocabulary.encode_all([text and self.prefix + text for text in texts])
+        encoded = encode([text and self.prefix + text for text in texts])
         return list(map(self._fit, encoded))
 
     def input_of_ids(self, ids: np.ndarray) -> Input:
         """For a document whose text is not known. `ids` lack the end id."""
-        if self.prefix and not np.array_equal(ids[: len(self._head)], self._head):
+        if not self.has_prefix(ids):
             ids = np.concatenate([self._head, ids[len(self.vocabulary.ids.opening) :]])
         return self._fit(ids)
+
+    def has_prefix(self, ids: np.ndarray) -> bool:
+        return not self.prefix or np.array_equal(ids[: len(self._head)], self._head)
 
     def document_in(self, ids: np.ndarray) -> str:
         """As much of it as an input holds."""

@@ -171,3 +171,19 @@ def test_a_name_that_seqio_would_not_take_is_refused():
         pegasus_jax.register_pretraining_task("my-task", "a.jsonl")
     with pytest.raises(UserError, match="only letters, digits"):
         registry.find_tasks(TaskSettings(DataConfig(sources={"a b": "a.jsonl"})), pairs=False)
+
+
+def test_a_runs_pairs_have_the_ids_of_the_tasks_own_preprocessors(released_vocabulary, tmp_path):
+    """Runs of one character tie, and Python's SentencePiece would split some in another way."""
+    lines = [f"See {mark * count} it" for mark in "-.=_*" for count in range(3, 80)]
+    rows = [
+        {"document": "\n".join(lines[start::40]), "summary": lines[start]} for start in range(40)
+    ]
+    data = DataConfig(files=str(write_rows(tmp_path / "a.jsonl", rows)), validation_share=0)
+    (task,) = registry.find_tasks(TaskSettings(data, vocabulary=released_vocabulary), pairs=True)
+    found = [
+        each.examples[0].inputs[:-1].tolist() for each in task.one_pass("train", shuffle=False)
+    ]
+    texts = [row["document"] for row in rows]
+    assert found == task.vocabulary.encode_tf(tf.constant(texts)).to_list()
+    assert found != list(map(released_vocabulary.encode, texts))

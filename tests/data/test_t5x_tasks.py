@@ -8,6 +8,8 @@ import tensorflow as tf
 import transformers
 from sentencepiece import sentencepiece_model_pb2
 
+from pegasus_jax.config import parsing
+from pegasus_jax.config.resolve import Site, resolve_run
 from pegasus_jax.loading.opening import open_checkpoint
 from tests.interop.foreign import copy_without, update_json
 from tests.interop.t5s import random_t5
@@ -92,6 +94,29 @@ def test_it_supplies_the_vocabulary_of_a_new_model(t5, register, command, tmp_pa
     about = open_checkpoint(tmp_path / "run").about
     assert about.vocabulary.model == (t5 / "spiece.model").read_bytes()
     assert about.model.vocab_size == 170
+
+
+@pytest.mark.parametrize(("stage", "start"), [("pretrain", "shorten"), ("finetune", "tell: sh")])
+def test_its_own_objective_gets_no_prefix(t5, register, tmp_path, stage, start):
+    model = copy_without(t5, tmp_path / "model")
+    update_json(model / "config.json", prefix="tell: ")
+    register(t5 / "spiece.model", extra_ids=100)
+    config = parsing.load([], ["Data.task = 't5x'", f"Training.init_from = '{model}'"])
+    run = resolve_run(stage, config, Site())
+    (example,) = next(run.tasks[0].one_pass("train", shuffle=False)).examples
+    expected = run.vocabulary.encode(start)[:-1]
+    assert example.inputs[: len(expected)].tolist() == expected
+    assert run.config.data.prefix == "tell: "  # For the stages that follow.
+
+
+@pytest.mark.parametrize(("prefix", "kept"), [("shorten: ", "shorten: "), ("tell: ", "")])
+def test_a_prefix_that_it_lacks_is_dropped(t5, register, command, tmp_path, prefix, kept):
+    model = copy_without(t5, tmp_path / "model")
+    update_json(model / "config.json", prefix=prefix)
+    register(t5 / "spiece.model", extra_ids=100)
+    run = "finetune", "--workdir", tmp_path / "run", "--task", "t5x", "--init-from", model
+    command(*run, *SHORT, "--steps", 0)
+    assert open_checkpoint(tmp_path / "run").about.prefix == kept
 
 
 def test_it_needs_no_extra_ids(t5, register, command):

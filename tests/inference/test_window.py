@@ -292,6 +292,7 @@ def test_what_decoding_cannot_follow_is_refused_only_there(
     assert cause in summarize(folder, "--out", "out.jsonl", status=2).err
     evaluate = "evaluate", "--checkpoint", folder, "--data", "unread.jsonl", "--out", "scores"
     assert cause in command(*evaluate, status=2).err
+    assert cause in command("import", folder, "--out", "imported", status=2).err
     assert set(tmp_path.iterdir()) == before
     assert cause in command("inspect", folder).out
     for more in ([], ["Calibration.candidates = 2", "Data.target_length = 8"]):
@@ -301,7 +302,7 @@ def test_what_decoding_cannot_follow_is_refused_only_there(
 
 def test_a_flag_replaces_what_cannot_be_followed(bart, summarize):
     folder = bart(length_penalty=-1.0, forced_bos_token_id=7)
-    assert "--force-start" in summarize(folder, "--alpha", 1, status=2).err
+    assert "--no-force-start" in summarize(folder, "--alpha", 1, status=2).err
     expected = generate(folder, prefixed(TEXTS), forced_bos_token_id=None, length_penalty=1.0)
     assert summaries(summarize(folder, "--alpha", 1, "--no-force-start")) == expected
 

@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -186,6 +187,15 @@ def test_vocab_supplies_a_tokenizer_and_replaces_none(parted, bart, saved, comma
             in command("import", folder, "--vocab", other, "--out", tmp_path / "b", status=2).err
         )
     assert not (tmp_path / "b").exists()
+
+
+def test_an_adapter_is_cut_on_the_side_that_its_own_tokenizer_says(bart, tmp_path):
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj"])
+    peft.get_peft_model(barts.load(bart)[1], lora).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(bart, truncation_side="left").save_pretrained(
+        tmp_path
+    )
+    assert open_checkpoint(tmp_path).about.truncation_side == "left"
 
 
 @pytest.mark.slow

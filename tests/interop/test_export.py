@@ -15,6 +15,7 @@ from pegasus_jax.families import pegasus
 from pegasus_jax.inference.summarizer import Summarizer
 from pegasus_jax.interop.generation import generation_settings, read_generation, write_generation
 from pegasus_jax.loading.opening import open_checkpoint
+from pegasus_jax.text.ids import PEGASUS_IDS
 from tests.interop.foreign import (
     copy_without,
     random_ids,
@@ -113,20 +114,23 @@ def test_export_is_quiet_about_the_rest_and_overwrites_nothing(export, command, 
 def test_generation_settings_come_back(settings):
     base = {"length_penalty": "transformers", "alpha": 1.0, "max_length": 9}
     decoding = DecodingConfig(**base | settings)
-    written = transformers.GenerationConfig(**write_generation(decoding, 30, MODEL))
+    written = transformers.GenerationConfig(**write_generation(decoding, 30, MODEL, PEGASUS_IDS))
     written.validate(strict=True)
     assert read(json.loads(written.to_json_string())) == (decoding, {})
 
 
 def read(generation, **config):
-    return read_generation(generation_settings(config, generation), pegasus.FAMILY.transformers)
+    return read_generation(
+        generation_settings(config, generation), pegasus.FAMILY.transformers, PEGASUS_IDS
+    )
 
 
 def test_sampling_takes_transformers_defaults_and_no_beam():
     decoding, _ = read({"do_sample": True})
     assert (decoding.temperature, decoding.top_k, decoding.top_p) == (1, 50, 1)
     assert read({"temperature": 0.5, "typical_p": 0.5}) == (read({})[0], {})
-    assert "num_beams to 4. Sampling" in read({"do_sample": True, "num_beams": 4})[1]["beam_size"]
+    decoding, unfollowed = read({"do_sample": True, "num_beams": 4})
+    assert (decoding.beam_size, decoding.temperature, *unfollowed) == (4, 0, "temperature")
 
 
 def test_the_tasks_settings_lie_between_the_config_and_the_generation_config():

@@ -58,7 +58,7 @@ def test_logits_equal_those_of_transformers_before_and_after_export(any_t5, tmp_
     )
     # Transformers 4 knows only this key, for both the table and the scale.
     config = json.loads((out / "config.json").read_text())
-    assert config["tie_word_embeddings"] == barts.load(any_t5)[1].config.scale_decoder_outputs
+    assert config["tie_word_embeddings"] == (config["feed_forward_proj"] == "relu")
 
 
 @pytest.mark.parametrize("is_tied", [True, False])
@@ -99,9 +99,10 @@ def test_beams_equal_those_of_generate_while_slots_and_rows_are_used_again(flan,
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "config", [OptimizerConfig(0.003), OptimizerConfig(0.003, name="adamw")], ids=lambda x: x.name
+    "config", [OptimizerConfig(0.001), OptimizerConfig(0.003, name="adamw")], ids=lambda x: x.name
 )
 def test_twenty_losses_equal_those_of_pytorch(flan, config):
+    """At higher rates, rounding grows with each step of Adafactor."""
     batches = [pairs(4, seed) for seed in range(20)]
     ours, theirs = barts.losses_of_both(flan, batches, config, (40, 12))
     np.testing.assert_allclose(ours, theirs, rtol=2e-5)
@@ -152,7 +153,7 @@ def test_from_gap_sentences_through_a_resumed_finetuning_to_both_exports(
     [
         ["--lora-rank=4", "--gin.Lora.targets=['query', 'gate']", "--learning-rate=0.03"],
         ["--candidates=2", "--learning-rate=0.03"],
-        ["--keep-encoder-layers=0,2", "--keep-decoder-layers=1", "--learning-rate=0.03"],
+        ["--keep-encoder-layers", 0, 2, "--keep-decoder-layers=1", "--learning-rate=0.03"],
         ["--gin.Optimizer.name='muon'", "--learning-rate=0.01"],
     ],
     ids=lambda flags: flags[0],
@@ -182,6 +183,7 @@ def test_one_from_nothing_with_a_vocabulary_of_its_own_is_exported(micro, comman
     command("export", "--checkpoint", tmp_path / "run", "--out", tmp_path / "out")
     assert isinstance(barts.load(tmp_path / "out")[1], transformers.T5ForConditionalGeneration)
     assert barts.largest_logit_error(tmp_path / "out", ROWS, relative=True) < 1e-5
+    assert barts.load(tmp_path / "out")[1].generation_config.suppress_tokens == [0, *range(2, 105)]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import functools
 import logging
 import math
 import re
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ import torch
 from transformers.models.t5.modeling_t5 import T5Attention
 
 from benchmarks.collectives import partitioned
+from pegasus_jax.checkpoints.warm_start import with_decoder
 from pegasus_jax.data.packing import Layout
 from pegasus_jax.errors import UserError
 from pegasus_jax.interop.foreign_model import gather_weight
@@ -30,7 +32,14 @@ from pegasus_jax.tpu.estimates import read_program
 from pegasus_jax.training.optimizer import OptimizerConfig
 from pegasus_jax.training.step import StepConfig, abstract_state, loss_gradients, make_train_step
 from tests.interop.t5s import random_t5
-from tests.model.support import assert_trees_close, mesh_of, pack, random_examples, run
+from tests.model.support import (
+    assert_trees_close,
+    mesh_of,
+    pack,
+    random_examples,
+    random_weights,
+    run,
+)
 
 T5 = ModelConfig(131, 16, 24, 4, 3, 2, **family_named("t5").defaults, family="t5", head_width=8)
 SMALL = dataclasses.replace(
@@ -158,3 +167,15 @@ def test_first_weights_have_the_deviations_of_t5():
 def test_what_the_bias_does_not_go_with_is_refused(settings, message):
     with pytest.raises(UserError, match=message):
         abstract_weights(dataclasses.replace(T5, **settings))
+
+
+def test_a_width_that_is_the_usual_one_names_the_same_model():
+    assert dataclasses.replace(T5, head_width=4) == dataclasses.replace(T5, head_width=0) != T5
+
+
+def test_after_mlm_alone_the_decoder_does_not_take_the_encoders_buckets():
+    weights, source = random_weights(T5), SimpleNamespace(about=SimpleNamespace(model=T5))
+    source.about.decoder_trained, own = False, weights["decoder"]["positions"]
+    started = with_decoder(weights, source, trains_decoder=True)
+    np.testing.assert_equal(started["decoder"]["final_norm"], weights["encoder"]["final_norm"])
+    np.testing.assert_equal(started["decoder"]["positions"], own)

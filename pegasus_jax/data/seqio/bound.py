@@ -133,7 +133,12 @@ class BoundTask(abc.ABC):
 
     def _completed(self, own: dict[str, Any]) -> dict[str, Any]:
         """The keywords of `gap_sentences`. What the task leaves open is the run's."""
-        usual = vars(ObjectiveConfig()) | {"language": DataConfig.language, "prefix": ""}
+        require(
+            "prefix" not in own,
+            f"Task {self.name} gives gap_sentences a prefix, which checkpoints would not know of. "
+            "Give it to the run, as --prefix.",
+        )
+        usual = vars(ObjectiveConfig()) | {"language": DataConfig.language}
         given = vars(self.settings.objective)
         given = given | {"language": self.data.language, "prefix": self.data.prefix}
         for name in own.keys() & given.keys():
@@ -157,6 +162,15 @@ class BoundTask(abc.ABC):
     @functools.cached_property
     def window(self) -> Window:
         return self.data.window(self.vocabulary.resolve())
+
+    def has_own_form(self) -> bool:
+        """Whether it is a task from T5X whose inputs begin otherwise than with the run's prefix."""
+        theirs = self.task.output_features["inputs"].vocabulary
+        if not self.data.prefix or isinstance(theirs, SeqioVocabulary):
+            return False
+        first = itertools.islice(self.one_pass(self.data.train_split, shuffle=False), 1)
+        made = (each.record["inputs"] for each in first if isinstance(each.record, dict))
+        return not all(map(self.window.has_prefix, made))
 
     def fields(self) -> tuple[str, ...]:
         """Those that training reads, where we choose them."""

@@ -104,8 +104,9 @@ class SeekingTask(BoundTask):
     def _pairs(self, records: Chunk, seeds: Sequence[int]) -> list[Outcome]:
         """As the task's preprocessors make them for other programs, but through the window."""
         rows = [record.values for record in records if isinstance(record, Row)]
-        inputs = self.window.inputs([document for document, _ in rows])
-        targets = self.window.vocabulary.encode_all([summary.strip() for _, summary in rows])
+        encode = self.vocabulary.encode_as_in_a_graph
+        inputs = self.window.inputs([document for document, _ in rows], encode)
+        targets = encode([summary.strip() for _, summary in rows])
         length = self.data.target_length
         examples = (
             Example(one.ids, cut_and_end(ids, length), None, one.is_cut, len(ids) >= length)

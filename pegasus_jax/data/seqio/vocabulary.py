@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeGuard
 
 import numpy as np
 import seqio
@@ -77,14 +78,18 @@ class SeqioVocabulary(seqio.Vocabulary):
 
     def _encode_tf(self, s: tf.Tensor) -> tf.Tensor:
         vocabulary = self.resolve()
-        if (
-            not isinstance(vocabulary, SentencePieceVocabulary)
-            or vocabulary.kind != "pegasus"
-            or vocabulary.extras.added
-        ):
+        if not _has_operation(vocabulary):
             return _encode_in_python(vocabulary, s)
         lines = tf.strings.regex_replace(s, "\r\n", "\n")
         return _tokenizer(vocabulary.newline_model).tokenize(lines) + vocabulary.ids.piece_offset
+
+    def encode_as_in_a_graph(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """TensorFlow's SentencePiece breaks ties otherwise than Python's, as in a row of dashes."""
+        vocabulary = self.resolve()
+        if not texts or not _has_operation(vocabulary):
+            return vocabulary.encode_all(texts)
+        ids = self._encode_tf(tf.constant(list(texts)))
+        return np.split(ids.values.numpy(), ids.row_splits.numpy()[1:-1])
 
     def _decode_tf(self, ids: tf.Tensor) -> tf.Tensor:
         return _decode_in_python(self.resolve(), ids)
@@ -169,6 +174,14 @@ def load_vocabulary(path: str) -> Vocabulary:
 @functools.lru_cache(maxsize=4)
 def _load_vocabulary(path: str, revision: tuple[int, int] | None) -> Vocabulary:
     return Vocabulary.load(path)
+
+
+def _has_operation(vocabulary: Vocabulary) -> TypeGuard[SentencePieceVocabulary]:
+    return (
+        isinstance(vocabulary, SentencePieceVocabulary)
+        and vocabulary.kind == "pegasus"
+        and not vocabulary.extras.added
+    )
 
 
 @functools.cache  # Graphs refer to the tokenizer without keeping it alive.
