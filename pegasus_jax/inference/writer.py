@@ -90,10 +90,8 @@ class Writer:
         self.vocabulary = about.vocabulary
         self.input_length = about.input_length if input_length is None else input_length
         prefix = about.prefix if prefix is None else prefix
-        side, self._inherits_minimum = (
-            truncation_side or about.truncation_side,
-            "min_length" not in settings,
-        )
+        side = truncation_side or about.truncation_side
+        self._inherits_minimum = "min_length" not in settings
         shared = dict(
             checkpoint=source.digest,
             input_length=self.input_length,
