@@ -50,16 +50,17 @@ def test_beam_summaries_of_real_articles_equal_those_of_transformers(real_data, 
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("name", "tolerance"),
     [
-        pytest.param(NAMES[0], marks=pytest.mark.slow),
-        *(pytest.param(name, marks=pytest.mark.full) for name in NAMES[1:]),
+        # Rounding grows in the model with ReLU: PyTorch's own fp32 strays 6e-4 from its fp64.
+        pytest.param(NAMES[0], 1e-3, marks=pytest.mark.full),
+        pytest.param(NAMES[1], 2e-5, marks=pytest.mark.slow),
+        pytest.param(NAMES[2], 2e-5, marks=pytest.mark.full),
     ],
 )
-def test_twenty_losses_equal_those_of_pytorch(real_data, name):
+def test_twenty_losses_equal_those_of_pytorch(real_data, name, tolerance):
     rows = [row | {"document": f"summarize: {row['document']}"} for row in emails(real_data, 80)]
     batches = [rows[start : start + 4] for start in range(0, 80, 4)]
-    # At 1e-3 rounding grows with each step: PyTorch's own fp32 ends 7e-4 away from its fp64.
     ours, theirs = barts.losses_of_both(released(name), batches, OptimizerConfig(2e-4), (96, 16))
     print("The largest relative difference is", np.abs(np.divide(ours, theirs) - 1).max())
-    np.testing.assert_allclose(ours, theirs, rtol=2e-5)
+    np.testing.assert_allclose(ours, theirs, rtol=tolerance)
