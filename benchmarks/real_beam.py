@@ -25,7 +25,9 @@ def ours(documents: list[str], batch_size: int) -> Round:
     from pegasus_jax.runtime.memory import keep_freed_memory
 
     keep_freed_memory()  # As the commands do.
-    writer = Writer(open_checkpoint(NAME), {}, batch_size=batch_size)
+    writer = Writer(
+        open_checkpoint(NAME), {}, reading={"long_documents": "cut"}, batch_size=batch_size
+    )
 
     def summarize() -> tuple[float, list[str]]:
         results = writer.stream_ids(iter([list(map(writer.document_ids, documents))]))

@@ -13,7 +13,7 @@ from pegasus_jax.config.sections import RunConfig, TrainingStage
 from pegasus_jax.runtime import devices, hosts, paths, stop
 from pegasus_jax.runtime.sharding import make_mesh, row_shards
 from pegasus_jax.training import loop
-from pegasus_jax.training.candidates import held_weights
+from pegasus_jax.training.candidates import candidates_folder
 from pegasus_jax.training.exhaustion import advising_on_memory
 from pegasus_jax.training.logs import RunLogs, log_counts
 from pegasus_jax.training.ownership import leasing
@@ -43,7 +43,7 @@ def train(stage: TrainingStage, given: RunConfig, path: paths.Path) -> None:
 
             # Only an unfinished run needs these copies.
             hosts.from_first(run.tasks[0].settings.manifest.remove_copies)
-            hosts.from_first(held_weights(path).release)
+            hosts.from_first(candidates_folder(path).weights.release)
 
 
 def _train_to_end(run: Run, rates: starting.Rates, workdir: WorkDirectory, mesh: Mesh) -> None:

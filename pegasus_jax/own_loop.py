@@ -30,7 +30,7 @@ from pegasus_jax.model.weights import Weights, abstract_weights, bind, by_name
 from pegasus_jax.runtime import hosts, paths
 from pegasus_jax.runtime.sharding import MeshConfig, make_mesh, row_shards
 from pegasus_jax.store.guard import check_empty
-from pegasus_jax.text.window import report_prefix
+from pegasus_jax.text.window import reading_of, report_prefix
 from pegasus_jax.training.step import StepConfig
 
 
@@ -66,8 +66,8 @@ class Model:
         run = resolve_run("finetune", parsing.load((), parsing.as_bindings(given)), site)
         for task in run.tasks:
             task.open()
-        names = "language", "input_length", "target_length", "prefix", "truncation_side"
-        used = {name: getattr(run.config.data, name) for name in names}
+        used = reading_of(run.config.data)
+        used["target_length"] = run.config.data.target_length
         used |= {"decoding": run.config.decoding, "fields": fields_of(run)}
         self._about = dataclasses.replace(self._about, **used)
         report_prefix(self._about.prefix)

@@ -31,6 +31,7 @@ from pegasus_jax.model.lora import init_adapter
 from pegasus_jax.model.runtime import Runtime
 from pegasus_jax.model.weights import init_weights
 from pegasus_jax.runtime import devices, hosts, paths
+from pegasus_jax.text.window import reading_of
 from pegasus_jax.training.candidates import Candidates, candidate_search, write_candidates
 from pegasus_jax.training.exhaustion import check_fits
 from pegasus_jax.training.logs import log_changes
@@ -90,9 +91,7 @@ def candidates_of(run: Run, workdir: WorkDirectory, mesh: Mesh) -> Candidates:
             dataclasses.replace(source, about=about),
             {"min_length": search.min_length} if "Decoding.min_length" in config.bound else {},
             n_best=calibration.candidates,
-            input_length=config.data.input_length,
-            prefix=config.data.prefix,
-            truncation_side=config.data.truncation_side,
+            reading=reading_of(config.data),
             batch_size=config.training.batch_size // config.step.microbatches,
             mesh=config.mesh,
             compute=config.compute,

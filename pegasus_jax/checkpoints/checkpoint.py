@@ -24,7 +24,7 @@ from pegasus_jax.runtime.hashing import digest
 from pegasus_jax.runtime.internals import COMMIT_FILE, UNFINISHED_SUFFIX
 from pegasus_jax.store import formats
 from pegasus_jax.text.vocabulary import SentencePieceVocabulary, TokenizersVocabulary, Vocabulary
-from pegasus_jax.text.window import Side
+from pegasus_jax.text.window import LongDocuments, Side
 
 ABOUT, DESCRIPTION_FILE, DOCUMENTS_FILE = "about", "checkpoint.json", "documents.bin"
 STEP_FOLDERS = "checkpoints", "best"  # Of a work directory.
@@ -82,6 +82,7 @@ class Description:
     documents: Fingerprints = NO_DOCUMENTS  # Those that it or its ancestors were fine-tuned on.
     prefix: str = ""  # What it expects before each document.
     truncation_side: Side = "right"
+    long_documents: LongDocuments = "whole"
     # Why an imported model's decoding cannot be followed, by the setting that would replace that.
     unfollowed: dict[str, str] = dataclasses.field(default_factory=dict)
 

@@ -71,6 +71,7 @@ def inspect(options: Options) -> None:
         "input_length": about.input_length,
         "target_length": about.target_length,
         "prefix": about.prefix,
+        "long_documents": about.long_documents,
         "truncation_side": about.truncation_side,
         "decoding": dataclasses.asdict(about.decoding),
         "origin": about.origin,

@@ -38,6 +38,7 @@ def add_commands(commands: Commands) -> None:
     parser = flags.add_command(commands, preview)
     flags.add_data(parser)
     flags.add_examples(parser)
+    flags.add_long_documents(parser)
     flags.add_objective(parser)
     parser.add_argument("--model", metavar="NAME", help="take this model's pre-training defaults")
     parser.add_argument("--limit", type=flags.positive, default=3, metavar="N", help="examples")

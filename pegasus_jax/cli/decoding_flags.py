@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from pegasus_jax.checkpoints.checkpoint import Checkpoint
     from pegasus_jax.config.sections import RunConfig
     from pegasus_jax.inference.writer import Writer
+    from pegasus_jax.runtime import paths
 
 
 def add_decoding(parser: Parser) -> None:
@@ -40,6 +41,7 @@ def _add_settings(parser: Parser) -> None:
     add("early_stopping", text, type=_stop_rule, metavar="RULE")
     add("min_length", "tokens in a summary", type=int)
     add("max_length", "tokens in a summary", type=int)
+    add("max_sentences", "keep at most this many sentences, all whole", type=int)
     add("force_start", "write BART's <s> first", action=argparse.BooleanOptionalAction)
     add("force_end", "keep the last token for the end id", action=argparse.BooleanOptionalAction)
     add("no_repeat_ngram_size", "no run of this many tokens comes twice; 0 is off", type=int)
@@ -76,7 +78,8 @@ def open_model(
     from pegasus_jax.runtime import devices, hosts, paths
     from pegasus_jax.runtime.compilation_cache import keep_compiled_programs
     from pegasus_jax.runtime.hardware import HardwareConfig
-    from pegasus_jax.text.window import report_prefix
+    from pegasus_jax.store import migrate
+    from pegasus_jax.text.window import reading_of, report_prefix
 
     run = parsing.load(*flags.gin_inputs(options))
     hardware = run.hardware if is_batch_job else HardwareConfig()
@@ -87,6 +90,8 @@ def open_model(
         path = paths.as_path(out)
         held = JobFolder(path).weights if is_batch_job else HeldWeights(path)
         name = hosts.from_first(lambda: held.standing_for(options.checkpoint))
+        if hosts.from_first(lambda: _began_by_cutting(path, is_batch_job=is_batch_job)):
+            run = migrate.go_on_cutting(run, out)
     checkpoint = open_on_all_hosts(name, run.data.vocab)
     if flag := vars(options)["Data.vocab"]:  # A gin file's may be meant for training.
         hosts.together(lambda: check_vocab(checkpoint, flag))
@@ -98,11 +103,20 @@ def open_model(
         checkpoint,
         run.given_decoding(),
         n_best=vars(options).get("n_best") or 1,
-        input_length=run.data.input_length,
-        prefix=run.data.prefix,
-        truncation_side=run.data.truncation_side,
+        reading=reading_of(run.data),
         batch_size=options.batch_size,
         mesh=run.mesh,
         compute=run.compute,
     )
     return checkpoint, run, load_writer
+
+
+def _began_by_cutting(out: "paths.Path", *, is_batch_job: bool) -> bool:
+    from pegasus_jax.evaluation.results import Results
+    from pegasus_jax.inference.job_folder import JobFolder
+    from pegasus_jax.runtime import paths
+
+    if is_batch_job:
+        return JobFolder(out).began_by_cutting()
+    of_tasks = (out / name for name in paths.names_in(out))  # A mixture has a folder for each.
+    return Results(out).began_by_cutting() or any(Results(x).began_by_cutting() for x in of_tasks)

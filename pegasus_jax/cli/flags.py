@@ -95,8 +95,15 @@ def add_input(parser: Parser) -> None:
 
 
 def add_long_documents(parser: Parser) -> None:
-    text = "what becomes of a document that does not fit --input-length (default: cut)"
-    parser.add_argument("--long-documents", choices=["cut"], default="cut", help=text)
+    text = "of a document that does not fit, read the principal sentences (whole) or the start"
+    bind(
+        parser,
+        "--long-documents",
+        "Data.long_documents",
+        text,
+        metavar="whole|cut",
+        choices=("whole", "cut"),
+    )
 
 
 def add_objective(parser: Parser) -> None:

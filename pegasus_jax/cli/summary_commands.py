@@ -1,7 +1,9 @@
 """summarize."""
 
+import collections
 import dataclasses
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from pegasus_jax.cli import console, flags
 from pegasus_jax.cli.decoding_flags import add_decoding, open_model
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
     from pegasus_jax.config.sections import RunConfig
     from pegasus_jax.data.readers import Fields
     from pegasus_jax.inference.batch_job import BatchJob
+    from pegasus_jax.inference.groups import Grouping
 
 
 def add_commands(commands: Commands) -> None:
@@ -26,6 +29,10 @@ def add_summarize_flags(parser: Parser, *, needs_out: bool = False) -> None:
     text = "give this many summaries of each document, with scores"
     parser.add_argument("--n-best", type=flags.positive, metavar="N", help=text)
     flags.add_fields(parser)
+    groups = parser.add_mutually_exclusive_group()
+    text = "one summary for the rows that share a value of this field"
+    groups.add_argument("--group-by", metavar="FIELD", help=text)
+    groups.add_argument("--together", action="store_true", help="one summary of all the input")
     text = "write a .jsonl, .csv or .parquet file; the same command again resumes"
     parser.add_argument("--out", required=needs_out, metavar="FILE", help=text)
     parser.add_argument(
@@ -61,7 +68,22 @@ def batch_job(options: Options, run: "RunConfig") -> "BatchJob":
 
     require(bool(options.out), "--out is empty. Check the command for an unset variable.")
     out, skips = paths.as_path(options.out), run.data.skip_bad_rows
-    return BatchJob(options.files, _fields(run), out, options.keep, skips, options.n_best)
+    keep = _group_field(options) + [each for each in options.keep if each != options.group_by]
+    return BatchJob(
+        options.files, _fields(run), out, keep, skips, options.n_best, _grouping(options)
+    )
+
+
+def _group_field(options: Options) -> list[str]:
+    require(options.group_by != "", "--group-by is empty. Check the command for an unset variable.")
+    return [options.group_by] if options.group_by else []
+
+
+def _grouping(options: Options) -> "Grouping | None":
+    from pegasus_jax.inference.groups import Grouping
+
+    is_by_field = bool(_group_field(options))
+    return Grouping(is_by_field) if is_by_field or options.together else None
 
 
 def _fields(run: "RunConfig") -> "Fields":
@@ -79,13 +101,25 @@ def _print_summaries(options: Options) -> None:
     )
     _, run, load_writer = open_model(options)
 
-    from pegasus_jax.inference.documents import find_sources, read_documents
+    from pegasus_jax.data.readers.reading import KeptFields
+    from pegasus_jax.inference.documents import find_sources, read_documents, read_groups
+    from pegasus_jax.inference.outputs import for_json
     from pegasus_jax.runtime import hosts
 
     sources, fields = hosts.from_first(lambda: find_sources(options.files)), _fields(run)
-    for number, result in enumerate(load_writer().results(read_documents(sources, fields)), 1):
+    keys: collections.deque[Any] = collections.deque()  # Of the groups that await their summaries.
+
+    def groups(grouping: "Grouping") -> Iterator[Any]:
+        wanted = KeptFields(**vars(fields), keep=tuple(_group_field(options)))
+        for group, kept in read_groups(sources, wanted, grouping):
+            keys.extend(kept)
+            yield group
+
+    documents = groups(how) if (how := _grouping(options)) else read_documents(sources, fields)
+    for number, result in enumerate(load_writer().results(documents), 1):
+        facts = {"group": for_json(keys.popleft())} if keys else {}
         if options.json:
-            facts = dataclasses.asdict(result)
+            facts |= dataclasses.asdict(result)
             if not options.n_best:
                 del facts["n_best"]
             console.show_json(facts)

@@ -72,6 +72,7 @@ def to_use(about: Description, config: RunConfig) -> Values:
         "Data.preferred_fields": about.fields,
         "Data.prefix": about.prefix,
         "Data.truncation_side": about.truncation_side,
+        "Data.long_documents": about.long_documents,
     }
 
 

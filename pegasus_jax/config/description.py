@@ -16,7 +16,7 @@ from pegasus_jax.data.fingerprints import NO_DOCUMENTS, Fingerprints
 from pegasus_jax.model.family import pattern_of
 from pegasus_jax.model.weights import count_parameters
 from pegasus_jax.store.origin import Origin
-from pegasus_jax.text.window import report_prefix
+from pegasus_jax.text.window import reading_of, report_prefix
 from pegasus_jax.training.step import count_trained
 from pegasus_jax.training.workdir import manifest_digests
 
@@ -70,8 +70,6 @@ def describe(
         step=resumed.about.step if resumed else 0,
         model=run.config.model,
         vocabulary=task.vocabulary.resolve(),
-        language=data.language,
-        input_length=data.input_length,
         target_length=data.target_length,
         decoding=run.config.decoding,
         decoder_trained=run.layout.target_length > 0 or was_trained,
@@ -80,8 +78,7 @@ def describe(
         adaptation=adaptation,
         fields=fields_of(run),
         documents=trained_documents(parent, first if run.stage == "finetune" else ()),
-        prefix=data.prefix,
-        truncation_side=data.truncation_side,
+        **reading_of(data),
     )
 
 

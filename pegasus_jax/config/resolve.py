@@ -24,9 +24,10 @@ from pegasus_jax.loading.opening import check_vocab, open_checkpoint
 from pegasus_jax.model.family import pattern_of
 from pegasus_jax.model.weights import count_parameters
 from pegasus_jax.runtime import paths
+from pegasus_jax.store import migrate
 from pegasus_jax.store.origin import Origin
 from pegasus_jax.text.vocabulary import Vocabulary
-from pegasus_jax.training.candidates import check_calibration, check_directions, held_weights
+from pegasus_jax.training.candidates import candidates_folder, check_calibration, check_directions
 from pegasus_jax.training.step import check_batch_size, check_trainable
 from pegasus_jax.training.trackers import check_trackers
 
@@ -93,7 +94,9 @@ def resolve_run(stage: TrainingStage, config: RunConfig, site: Site) -> Run:
     tasks = registry.find_tasks(TaskSettings(config.data), pairs=stage == "finetune")
     is_warm = init_from and not resumed and site.can_read(init_from)
     if is_warm and site.workdir and site.can_read(str(site.workdir)):
-        init_from = held_weights(site.workdir).standing_for(str(init_from))
+        init_from = candidates_folder(site.workdir).weights.standing_for(str(init_from))
+        if candidates_folder(site.workdir).began_by_cutting():
+            config = migrate.go_on_cutting(config, site.workdir)
     vocab = config.data.vocab if config.data.vocab and site.can_read(config.data.vocab) else None
     source = site.open_checkpoint(str(init_from), vocab=vocab) if is_warm else None
     makes_gaps = all(task.makes_gaps for task in tasks)
@@ -107,7 +110,9 @@ def resolve_run(stage: TrainingStage, config: RunConfig, site: Site) -> Run:
 
     settings = TaskSettings(config.data, config.objective, None, site.manifest)
     # A task's own objective, such as T5X's span corruption, asks for no summary.
-    as_made = dataclasses.replace(config.data, prefix="", truncation_side="right")
+    as_made = dataclasses.replace(
+        config.data, prefix="", truncation_side="right", long_documents="cut"
+    )
     unprefixed = dataclasses.replace(settings, data=as_made)
     bound = tuple(
         registry.bind(

@@ -50,6 +50,7 @@ RULES = {
     "Data.target_length":           Rule("fixed",  "resume", "pfe",  "pfe"),
     "Data.prefix":                  Rule("fixed",  "always", "pfe",  "pfe", is_derived=True),
     "Data.truncation_side":         Rule("fixed",  "always", "pfe",  "pfe", is_derived=True),
+    "Data.long_documents":          Rule("fixed",  "resume", "pfe",  "pfe", is_derived=True),
     "Data.length_groups":           Rule("free",   "resume", "pf",   "pf"),
     "Data.pack":                    Rule("fixed",  "resume", "pf",   "pf"),
 
@@ -103,6 +104,7 @@ RULES = {
     "Decoding":                      Rule("free",  "resume", "fe",   "e"),
     "Decoding.max_length":           Rule("free",  "resume", "fe",   "fe"),
     "Decoding.min_length":           Rule("free",  "resume", "fe",   "fe"),
+    "Decoding.max_sentences":        Rule("free",  "resume", "fe",   "fe"),
     "Decoding.repetition_penalty":   Rule("free",  "resume", "fe",   "fe"),
     "Decoding.force_start":          Rule("free",  "always", "fe",   "fe", is_derived=True),
     "Decoding.force_end":            Rule("free",  "resume", "fe",   "fe"),

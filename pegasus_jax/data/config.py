@@ -7,7 +7,7 @@ from typing import Literal
 from pegasus_jax.errors import require
 from pegasus_jax.model.config import MAX_LENGTH
 from pegasus_jax.text.vocabulary import Vocabulary
-from pegasus_jax.text.window import Side, Window
+from pegasus_jax.text.window import LongDocuments, Side, Window
 
 TFDS_PREFIX = "tfds:"
 _MOST_LENGTH_GROUPS = 8
@@ -49,6 +49,8 @@ class DataConfig:
     input_length: int = 512
     target_length: int = 256
     prefix: str = ""  # Before each document.
+    # One that does not fit gives its principal sentences, or loses that side.
+    long_documents: LongDocuments = "whole"
     truncation_side: Side = "right"
     pack: bool = True
     # Unpacked batches hold documents of like length. Rows have so many lengths, each half the last.
@@ -81,4 +83,4 @@ class DataConfig:
         return {"inputs": self.input_length, "targets": self.target_length}
 
     def window(self, vocabulary: Vocabulary) -> Window:
-        return Window(vocabulary, self.input_length, self.prefix, self.truncation_side)
+        return Window.of(vocabulary, self)

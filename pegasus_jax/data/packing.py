@@ -14,6 +14,7 @@ class Example(NamedTuple):
     mlm_targets: np.ndarray | None = None
     inputs_cut: bool = False
     targets_cut: bool = False
+    inputs_condensed: bool = False
 
 
 class Layout(NamedTuple):

@@ -27,6 +27,7 @@ class DecodingConfig:
     early_stopping: bool | Literal["never"] = False  # Transformers' meaning, for its rules.
     max_length: int | None = None
     min_length: int = 0
+    max_sentences: int | None = None  # Of what is written, so many whole ones are kept.
     force_end: bool = False  # The token at max_length is the end id, and costs nothing.
     no_repeat_ngram_size: int = 0  # 0: off.
     temperature: float = 0.0  # 0: no sampling.
@@ -72,6 +73,8 @@ class DecodingConfig:
         check("diversity", _is_size(self.diversity), "0 for none, or to more, such as 1")
         check("top_p", _is_size(self.top_p) and 0 < self.top_p <= 1, "above 0 and at most 1")
         check("seed", is_whole(self.seed, 0, 2**32 - 1), "a whole number from 0 to 2**32 - 1")
+        if self.max_sentences is not None:
+            check("max_sentences", is_whole(self.max_sentences, 1), "a whole number above 0")
         if self.max_length is not None:
             remedy = f"a whole number from 1 to {_MOST_TOKENS:,}"
             check("max_length", is_whole(self.max_length, 1, _MOST_TOKENS), remedy)

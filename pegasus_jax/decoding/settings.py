@@ -32,6 +32,7 @@ class Settings:
     diversity: Any
     alpha: Any
     min_length: Any
+    max_sentences: Any  # 0: all. It applies to the text.
     beyond_input: Any  # By how much min_length may exceed the length of a document's input.
     force_start: Any
     force_end: Any
@@ -61,6 +62,7 @@ class Settings:
             diversity=unless(config.diversity, 0),
             alpha=np.float32(config.alpha),
             min_length=np.int32(config.min_length),
+            max_sentences=np.int32(min(config.max_sentences or 0, config.length_limit)),
             beyond_input=np.int32(config.min_length if prefix_length is None else -prefix_length),
             force_start=np.bool_(config.force_start),
             force_end=np.bool_(config.force_end),

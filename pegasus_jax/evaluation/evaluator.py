@@ -92,6 +92,7 @@ def evaluate(
             examples=len(cases),
             skipped=skipped(counts),
             inputs_cut=sum(case.example.inputs_cut for case in cases),
+            inputs_condensed=sum(case.example.inputs_condensed for case in cases),
             language=language if is_language_given else decided,
             references=references,
             target_length=task.data.target_length,

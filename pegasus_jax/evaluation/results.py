@@ -60,6 +60,7 @@ class Setup:
     # The `index` of each row whose document the checkpoint was fine-tuned on.
     trained_on: list[int] = dataclasses.field(default_factory=list)
     rules: dict[str, Any] = dataclasses.field(default_factory=dict)  # The Writer's.
+    inputs_condensed: int = 0  # To their principal sentences.
 
     @property
     def origin(self) -> Origin:

@@ -1,6 +1,7 @@
 """The rows of a batch job, which reads them more than once."""
 
 import collections
+import functools
 import hashlib
 import itertools
 import tempfile
@@ -12,10 +13,11 @@ from pegasus_jax.data.readers.detection import is_named_as_records
 from pegasus_jax.data.readers.fields import NoSuchField, whole_characters
 from pegasus_jax.data.readers.folders import why_unreadable
 from pegasus_jax.data.readers.index import is_pipe
-from pegasus_jax.data.readers.reading import KeptFields, field_reporter, read_kept
+from pegasus_jax.data.readers.reading import KeptFields, KeptRow, field_reporter, read_kept
 from pegasus_jax.data.readers.records import bad_row_error, doubts_of, warn_of_doubts
 from pegasus_jax.errors import UserError, require
 from pegasus_jax.inference.documents import STANDARD_INPUT, list_files
+from pegasus_jax.inference.groups import Grouping
 from pegasus_jax.runtime import paths
 
 _MARK_BYTES = 8
@@ -41,8 +43,15 @@ def find_files(names: Sequence[str]) -> InputFiles:
 class Archive:
     """Reads everything once, so that a bad row is refused before any time goes into decoding."""
 
-    def __init__(self, files: InputFiles, fields: KeptFields, skip_bad_rows: bool) -> None:
+    def __init__(
+        self,
+        files: InputFiles,
+        fields: KeptFields,
+        skip_bad_rows: bool,
+        grouping: Grouping | None = None,
+    ) -> None:
         self._files, self._fields, self._report = files, fields, field_reporter()
+        self._grouping = grouping
         self._marks = tempfile.TemporaryFile()  # noqa: SIM115
         sha, counts = hashlib.sha256(), collections.Counter[str]()
         for row, kept in self._read():
@@ -60,7 +69,7 @@ class Archive:
         """For a file in `folder` that holds these rows or their summaries."""
         return paths.narrowest_mode(self._files, folder)
 
-    def rows(self) -> Iterator[tuple[Row | BadRow, list[Any]]]:
+    def rows(self) -> Iterator[KeptRow]:
         """The same ones again, or an error in place of the first that differs."""
         self._marks.seek(0)
         for row, kept in self._read():
@@ -68,13 +77,16 @@ class Archive:
             yield row, kept
         require(not self._marks.read(1), _CHANGED)
 
-    def _read(self) -> Iterator[tuple[Row | BadRow, list[Any]]]:
-        return itertools.chain.from_iterable(map(self._read_file, self._files))
+    def _read(self) -> Iterator[KeptRow]:
+        readers = [(str(file), functools.partial(self._read_file, file)) for file in self._files]
+        if self._grouping:
+            return self._grouping.rows(readers, self._fields)
+        return itertools.chain.from_iterable(read(self._fields) for _, read in readers)
 
-    def _read_file(self, file: paths.Path) -> Iterator[tuple[Row | BadRow, list[Any]]]:
+    def _read_file(self, file: paths.Path, fields: KeptFields) -> Iterator[KeptRow]:
         """A file that cannot be opened is one bad row, and so is a document that cannot be read."""
-        name, rows = str(file), read_kept(file, self._fields, self._report)
-        kept = [whole_characters(name) if each == "file" else None for each in self._fields.keep]
+        name, rows = str(file), read_kept(file, fields, self._report)
+        kept = [whole_characters(name) if each == "file" else None for each in fields.keep]
         if not paths.is_readable(name):
             yield BadRow(why_unreadable(name)), kept
             return
@@ -89,6 +101,6 @@ class Archive:
 
 def _mark(row: Row | BadRow, kept: list[Any]) -> bytes:
     """Without the file's name and format, so that the same rows may come from elsewhere."""
-    text = row.values[0] if isinstance(row, Row) else ""
+    text = "\0".join(row.values) if isinstance(row, Row) else ""
     content = f"{isinstance(row, Row)}{kept!r}{text}".encode()
     return hashlib.sha256(content).digest()[:_MARK_BYTES]

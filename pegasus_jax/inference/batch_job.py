@@ -13,6 +13,7 @@ from pegasus_jax.data.readers.fields import whole_characters
 from pegasus_jax.data.readers.reading import KeptFields
 from pegasus_jax.errors import require
 from pegasus_jax.inference.archive import Archive, find_files
+from pegasus_jax.inference.groups import Grouping
 from pegasus_jax.inference.job_folder import JobFolder
 from pegasus_jax.inference.outputs import writer_for
 from pegasus_jax.inference.resuming import summarize_rest
@@ -33,6 +34,7 @@ class BatchJob:
     keep: Sequence[str]  # Each FIELD, or NAME=FIELD.
     skip_bad_rows: bool
     n_best: int | None
+    grouping: Grouping | None = None
 
     def __post_init__(self) -> None:
         writer_for(self.out)
@@ -78,25 +80,26 @@ def run_batch_job(
         files = find_files(job.inputs)
         job.check_out()
         folder.lease.acquire()
-        archive = Archive(files, job.kept_fields, job.skip_bad_rows)
+        archive = Archive(files, job.kept_fields, job.skip_bad_rows, job.grouping)
         return archive.counts
 
     def begin() -> int | None:
         settings: dict[str, Any] = {"skip_bad_rows": job.skip_bad_rows, "n_best": job.n_best}
         settings |= {"keep": ",".join(job.keep), "input_length": writer.input_length}
         settings |= {"dtype": writer.dtype, **vars(writer.decoding), **writer.rules}
+        settings |= {"grouping": vars(job.grouping)} if job.grouping else {}
         origin = Origin(checkpoint.digest, archive.digest, settings)
         return folder.begin(origin, checkpoint, archive.narrowest_mode(job.out.parent))
 
     def ids_from(start: int) -> Iterator[Input]:
         # A bad row goes through as an empty document, and so keeps its number.
         for row, _ in itertools.islice(archive.rows(), start, None):
-            yield writer.document_ids(row.values[0] if isinstance(row, Row) else "")
+            yield writer.document_ids(row.values if isinstance(row, Row) else "")
 
     def save(results: list[Result]) -> None:
         if hosts.is_first():
-            left_out = {} if job.n_best else {"n_best": None}
-            folder.save([dataclasses.asdict(result) | left_out for result in results])
+            rows = map(dataclasses.asdict, results)
+            folder.save([{k: x for k, x in row.items() if k in job.own_columns} for row in rows])
 
     def output_rows() -> Iterator[list[Any]]:
         """The kept values come from the input again, since the journal's JSON would lose types."""

@@ -1,18 +1,30 @@
 """The documents that summarize reads, from files and pipes."""
 
+import contextlib
 import queue
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from pegasus_jax.data.readers import BadRow, Fields, Row, folders, read_file
 from pegasus_jax.data.readers.detection import is_named_as_records
 from pegasus_jax.data.readers.index import is_pipe
-from pegasus_jax.data.readers.reading import Listener, field_reporter, read_live, read_pipe
+from pegasus_jax.data.readers.reading import (
+    KeptFields,
+    Listener,
+    copy_of,
+    field_reporter,
+    read_kept,
+    read_live,
+    read_pipe,
+)
 from pegasus_jax.data.readers.records import good_rows
 from pegasus_jax.errors import UserError, require
+from pegasus_jax.inference.groups import Grouping, Read
 from pegasus_jax.inference.writer import Pause
 from pegasus_jax.runtime import paths
+from pegasus_jax.text.window import Document
 
 STANDARD_INPUT = "-"
 _READ_AHEAD = 64
@@ -59,6 +71,25 @@ def read_documents(sources: Sequence[str], fields: Fields) -> Iterator[str | Pau
             yield from _with_pauses(_file_texts(records, source, fields))
         else:
             yield from _file_texts(read_file(path, fields, report), source, fields)
+
+
+def read_groups(
+    sources: Sequence[str], fields: KeptFields, grouping: Grouping
+) -> Iterator[tuple[Document, list[Any]]]:
+    """Each group's sources, with what is kept of it."""
+    report = field_reporter()
+
+    def reader(source: str) -> tuple[str, Read]:
+        name, path = "standard input" if source == STANDARD_INPUT else source, paths.Path(source)
+        if source == STANDARD_INPUT:
+            path = copies.enter_context(copy_of(sys.stdin.buffer))
+        elif is_pipe(path):
+            path = copies.enter_context(copy_of(copies.enter_context(path.open("rb"))))
+        return name, lambda wanted: read_kept(path, wanted, report, name)
+
+    with contextlib.ExitStack() as copies:
+        for row, kept in grouping.rows(map(reader, sources), fields):
+            yield next(good_rows([row], skip=None)).values, kept
 
 
 def _read_named_pipe(name: str, fields: Fields, listener: Listener) -> Iterator[Row | BadRow]:

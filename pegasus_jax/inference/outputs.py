@@ -143,20 +143,20 @@ def _mixed_text(value: Any) -> str | None:
 
 
 def _text(value: Any) -> str | None:
-    spelled = _for_json(value)
+    spelled = for_json(value)
     return spelled if spelled is None or isinstance(spelled, str) else _json(spelled)
 
 
 def _json(value: Any) -> str:
-    return json.dumps(_for_json(value), ensure_ascii=False)
+    return json.dumps(for_json(value), ensure_ascii=False)
 
 
-def _for_json(value: Any) -> Any:
+def for_json(value: Any) -> Any:
     """What Parquet and spreadsheets have, and JSON has not, becomes text."""
     if isinstance(value, dict):
-        return {key: _for_json(each) for key, each in value.items()}
+        return {key: for_json(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_for_json, value))
+        return list(map(for_json, value))
     if isinstance(value, float):
         return value if math.isfinite(value) else json.dumps(value)
     if value is None or isinstance(value, str | int):

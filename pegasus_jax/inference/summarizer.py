@@ -10,7 +10,7 @@ from pegasus_jax.inference.writer import Result, Writer
 from pegasus_jax.loading.opening import open_on_all_hosts
 from pegasus_jax.runtime import hosts, paths
 from pegasus_jax.text.ids import END_ID
-from pegasus_jax.text.window import report_prefix, require_text
+from pegasus_jax.text.window import Document, LongDocuments, report_prefix, require_text
 
 
 class Summarizer:
@@ -28,27 +28,27 @@ class Summarizer:
         n_best: int = 1,
         input_length: int | None = None,
         prefix: str | None = None,
+        long_documents: LongDocuments | None = None,
         batch_size: int = 16,
         **settings: Any,
     ) -> None:
         hosts.connect()
         source, self._given = open_on_all_hosts(checkpoint), _given(settings)
+        reading = {"input_length": input_length, "prefix": prefix, "long_documents": long_documents}
         self._writer = Writer(
-            source,
-            self._given,
-            n_best=n_best,
-            input_length=input_length,
-            prefix=prefix,
-            batch_size=batch_size,
+            source, self._given, n_best=n_best, reading=_given(reading), batch_size=batch_size
         )
         report_prefix(self._writer.window.prefix)
 
-    def summarize(self, documents: Iterable[str], **settings: Any) -> list[str]:
-        """A summary for each document, in order. That of an empty document is empty."""
+    def summarize(self, documents: Iterable[Document], **settings: Any) -> list[str]:
+        """A summary for each document, in order. That of an empty document is empty.
+
+        A list in place of a document holds several sources, which get one summary.
+        """
         return [result.summary for result in self.results(documents, **settings)]
 
     def results(
-        self, documents: Iterable[str], *, n_best: int | None = None, **settings: Any
+        self, documents: Iterable[Document], *, n_best: int | None = None, **settings: Any
     ) -> Iterator[Result]:
         """Reads the documents a few at a time, and yields summaries, scores and what was cut.
 
@@ -63,17 +63,21 @@ class Summarizer:
         gives_way = "min_length" not in self._given | given
         return writer.results(documents, writer.settings(decoding, n_best, gives_way=gives_way))
 
-    def log_likelihood(self, documents: Iterable[str], summaries: Iterable[str]) -> list[float]:
+    def log_likelihood(
+        self, documents: Iterable[Document], summaries: Iterable[str]
+    ) -> list[float]:
         """For each pair, the summed natural logs of the summary's tokens, the end one included."""
         writer = self._writer
         pairs = hosts.from_first(lambda: _encode_pairs(writer, documents, summaries))
-        writer.report_cut(len(pairs), sum(is_cut for *_, is_cut in pairs))
+        writer.report_long(len(pairs), sum(x[2] for x in pairs), sum(x[3] for x in pairs))
         return writer.log_likelihood_ids(
-            [(np.array(one), np.array(other)) for one, other, _ in pairs]
+            [(np.array(one), np.array(other)) for one, other, *_ in pairs]
         )
 
 
-def _encode_pairs(writer: Writer, documents: Iterable[str], summaries: Iterable[str]) -> list[Any]:
+def _encode_pairs(
+    writer: Writer, documents: Iterable[Document], summaries: Iterable[str]
+) -> list[Any]:
     _require_list(documents, "documents")
     _require_list(summaries, "summaries")
     documents, summaries = list(documents), list(summaries)
@@ -93,7 +97,8 @@ def _encode_pairs(writer: Writer, documents: Iterable[str], summaries: Iterable[
             f"{writer.longest_summary:,}. Shorten it.",
         )
         ids = empty if inputs.is_empty else inputs.ids.tolist()
-        pairs.append([ids, [*targets, END_ID] if targets else empty, inputs.is_cut])
+        target = [*targets, END_ID] if targets else empty
+        pairs.append([ids, target, inputs.is_cut, inputs.is_condensed])
     return pairs
 
 

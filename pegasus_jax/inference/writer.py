@@ -27,13 +27,14 @@ from pegasus_jax.runtime import hosts
 from pegasus_jax.runtime.sharding import MeshConfig, make_mesh
 from pegasus_jax.store.origin import Origin
 from pegasus_jax.text.ids import END_ID
-from pegasus_jax.text.window import Input, Side, Window, require_text, unusual
+from pegasus_jax.text.sentences import whole_sentences
+from pegasus_jax.text.window import Document, Input, Window, reading_of, require_document, unusual
 
 log = logging.getLogger(__name__)
 
 MOST_BATCHES = 16  # In a group: documents that are sorted by length together.
 _PATIENCE_SECONDS = 2
-_GIVES_WAY = "min_length_gives_way"
+_GIVES_WAY, _LONG = "min_length_gives_way", "long_documents"
 
 
 class Pause(enum.Enum):
@@ -55,6 +56,8 @@ class Result(Candidate):
 
     truncated: bool  # The model did not see all of the document.
     n_best: tuple[Candidate, ...]  # Best first.
+    input_tokens: int  # Of the whole document.
+    read_tokens: int  # That the model was given.
 
 
 _OF_NO_TEXT = (Candidate("", 0.0, False),)
@@ -64,7 +67,7 @@ class Writer:
     """On several hosts all make the same calls, and get the summaries of the first's documents.
 
     `settings` are those of gin's Decoding section. Those left out are the checkpoint's, whose
-    min_length gives way to a document that is shorter.
+    min_length gives way to a document that is shorter. `reading` replaces its `READING` likewise.
     """
 
     def __init__(
@@ -73,9 +76,7 @@ class Writer:
         settings: Mapping[str, Any],
         *,
         n_best: int = 1,
-        input_length: int | None = None,
-        prefix: str | None = None,
-        truncation_side: Side | None = None,
+        reading: Mapping[str, Any] | None = None,
         batch_size: int = 16,
         mesh: MeshConfig | None = None,
         compute: ComputeConfig | None = None,
@@ -88,15 +89,12 @@ class Writer:
         )
         self.decoding = hosts.together(lambda: about.decoding_with(settings))
         self.vocabulary = about.vocabulary
-        self.input_length = about.input_length if input_length is None else input_length
-        prefix = about.prefix if prefix is None else prefix
-        side = truncation_side or about.truncation_side
+        about = dataclasses.replace(about, **reading or {})
+        self.input_length = about.input_length
         self._inherits_minimum = "min_length" not in settings
         shared = dict(
             checkpoint=source.digest,
-            input_length=self.input_length,
-            prefix=prefix,
-            truncation_side=side,
+            **reading_of(about),
             inherits_min_length=self._inherits_minimum,
             batch_size=batch_size,
             n_best=n_best,
@@ -107,9 +105,9 @@ class Writer:
         hosts.require_agreement(shared, "Give all the same checkpoint and settings.")
         require(
             is_whole(self.input_length, 2),
-            f"The input length is {input_length!r}. Give 2 or more.",
+            f"The input length is {self.input_length!r}. Give 2 or more.",
         )
-        self.window = Window(self.vocabulary, self.input_length, prefix, side)
+        self.window = Window.of(self.vocabulary, about)
 
         devices = make_mesh(mesh)
         self._model, self.n_best, ids = about.model, n_best, about.vocabulary.ids
@@ -125,16 +123,22 @@ class Writer:
 
     def go_on_from(self, earlier: Callable[[], Origin | None]) -> None:
         """Sets the `rules` for a job's Origin. The first host asks for that of its saved rows."""
-        self.rules = unusual(self.window.prefix, self.window.side)
-        # Earlier releases held every minimum firm without saying so, and their jobs end that way.
-        is_told = hosts.from_first(lambda: not (then := earlier()) or _GIVES_WAY in then.settings)
-        if self.decoding.min_length and is_told:
+        window = self.window
+        self.rules = unusual(window.prefix, window.side)
+        # Earlier releases cut documents and held every minimum firm without saying so, and their
+        # jobs end that way.
+        told = hosts.from_first(lambda: list(then.settings) if (then := earlier()) else None)
+        if window.long_documents == "whole":
+            self.rules |= {_LONG: "whole", "language": window.language}
+        elif told is None or _LONG in told:
+            self.rules[_LONG] = "cut"
+        if self.decoding.min_length and (told is None or _GIVES_WAY in told):
             self.rules[_GIVES_WAY] = self._inherits_minimum
         gives_way = self.rules.get(_GIVES_WAY, False)
         self._settings = self.settings(self.decoding, self.n_best, gives_way=gives_way)
 
     def results(
-        self, documents: Iterable[str | Pause], settings: Settings | None = None
+        self, documents: Iterable[Document | Pause], settings: Settings | None = None
     ) -> Iterator[Result]:
         numbers = itertools.count(1)
         encoded = (
@@ -146,9 +150,9 @@ class Writer:
     def log_likelihood_ids(self, pairs: Sequence[Pair]) -> list[float]:
         return self._scorer(self._weights, pairs)
 
-    def document_ids(self, text: str, name: str = "The document") -> Input:
-        require_text(text, name)
-        return self.window.inputs([text])[0]
+    def document_ids(self, document: Document, name: str = "The document") -> Input:
+        require_document(document, name)
+        return self.window.inputs([document])[0]
 
     def stream_ids(
         self,
@@ -158,7 +162,7 @@ class Writer:
     ) -> Generator[Result, None, None]:
         """Of the first host's groups."""
         settings = settings or self._settings
-        total = truncated = unfinished = short = 0
+        total = cut = condensed = unfinished = short = emptied = 0
         try:
             for group in _from_first_host(groups, self.input_length):
                 inputs = [one.ids[:0] if one.is_empty else one.ids for one in group]
@@ -168,15 +172,29 @@ class Writer:
                     after_batch(len(batch))
                 for at, one in enumerate(group):
                     n_best = _OF_NO_TEXT if one.is_empty else self._candidates(found[at], settings)
-                    result = Result(**vars(n_best[0]), truncated=one.is_cut, n_best=n_best)
+                    result = Result(
+                        **vars(n_best[0]),
+                        truncated=one.is_cut or one.is_condensed,
+                        n_best=n_best,
+                        input_tokens=0 if one.is_empty else one.tokens,
+                        read_tokens=len(inputs[at]),
+                    )
                     total += 1
-                    truncated += result.truncated
+                    cut += one.is_cut
+                    condensed += one.is_condensed
                     unfinished += result.unfinished
+                    emptied += result.unfinished and not result.summary
                     is_short = len(one.ids) + settings.beyond_input < settings.min_length
                     short += is_short and not one.is_empty
                     yield result
         finally:  # A caller such as zip never asks past the last result.
-            self.report_cut(total, truncated)
+            self.report_long(total, cut, condensed)
+            if emptied and settings.max_sentences:
+                log.warning(
+                    "%d summaries are empty, since no sentence was whole after %d tokens. Raise "
+                    "--max-length, or leave out --max-sentences.",
+                    *(emptied, settings.max_length),
+                )
             if unfinished:
                 log.info(
                     "%d of %d summaries were ended by the maximum length of %d tokens.",
@@ -197,19 +215,27 @@ class Writer:
         check_decoding(decoding, self._model, self.vocabulary.ids)
         return Settings.of(decoding, n_best, self.window.prefix_length if gives_way else None)
 
-    def report_cut(self, total: int, truncated: int) -> None:
-        if truncated and hosts.is_first():
+    def report_long(self, total: int, cut: int, condensed: int) -> None:
+        if condensed and hosts.is_first():
+            log.info(
+                "%d of %d documents do not fit the model's %d tokens, so it read their principal "
+                "sentences, chosen from all of their text.",
+                *(condensed, total, self.input_length),
+            )
+        if cut and hosts.is_first():
             log.warning(
                 "%d of %d documents were cut to their %s.%s",
-                *(truncated, total, self.window.kept),
-                f" {LONG_DOCUMENTS}" * (2 * truncated > total and self.input_length < MAX_LENGTH),
+                *(cut, total, self.window.kept),
+                f" {LONG_DOCUMENTS}" * (2 * cut > total),
             )
 
     def _candidates(self, decoded: Decoded, settings: Settings) -> tuple[Candidate, ...]:
-        chosen = -1 if settings.force_end else None  # A forced end is not the model's.
-        decode = self.vocabulary.decode
         candidates = tuple(
-            Candidate(decode(tokens).strip(), float(score), END_ID not in tokens[:chosen])
+            Candidate(
+                as_text(tokens, settings, self.window),
+                float(score),
+                _is_unfinished(tokens, settings),
+            )
             for tokens, score in zip(*decoded, strict=True)
             if np.isfinite(score)
         )
@@ -219,6 +245,18 @@ class Writer:
                 "Use an earlier step."
             )
         return candidates
+
+
+def as_text(tokens: np.ndarray, settings: Settings, window: Window) -> str:
+    text = window.vocabulary.decode(tokens).strip()
+    if not (most := int(settings.max_sentences)):
+        return text
+    is_broken_off = _is_unfinished(tokens, settings)
+    return whole_sentences(text, most, window.language, is_broken_off=is_broken_off)
+
+
+def _is_unfinished(tokens: np.ndarray, settings: Settings) -> bool:
+    return END_ID not in tokens[: -1 if settings.force_end else None]  # A forced end is not one.
 
 
 def in_groups(items: Iterable[Any], batch_size: int) -> Iterator[list[Any]]:
@@ -254,8 +292,8 @@ def _from_first_host(groups: Iterator[list[Input]], length: int) -> Iterator[lis
         count = hosts.gather(None if group is None else len(group))[0]
         if count is None:
             return
-        rows = np.zeros((1 << count.bit_length(), 1 + length), np.int32)  # Few shapes to compile.
-        for row, (ids, is_cut) in zip(rows, group or (), strict=False):
-            row[0], row[1 : 1 + len(ids)] = is_cut, ids
+        rows = np.zeros((1 << count.bit_length(), 3 + length), np.int32)  # Few shapes to compile.
+        for row, (ids, *facts) in zip(rows, group or (), strict=False):
+            row[:3], row[3 : 3 + len(ids)] = facts, ids
         rows = multihost_utils.broadcast_one_to_all(rows)[:count]
-        yield [Input(np.trim_zeros(row[1:], "b"), bool(row[0])) for row in rows]
+        yield [Input(np.trim_zeros(r[3:], "b"), bool(r[0]), bool(r[1]), int(r[2])) for r in rows]

@@ -125,6 +125,7 @@ def _describe(folder: Folder, base: Description, vocabulary: Vocabulary) -> Desc
         fields=tuple(own.get("fields", base.fields)),
         prefix=prefix,
         truncation_side=side,
+        long_documents=own.get("long_documents", "whole") if own else base.long_documents,
         step=0,
         run={},
         origin=[*base.origin, stage | {"language_given": language != "en"}],

@@ -97,6 +97,7 @@ def open_transformers(folder: Folder, vocab: Vocab = None) -> Checkpoint:
         decoder_trained=UNTRAINED_KEY not in own
         or own[UNTRAINED_KEY] != decoder_digest(tensors, model),
         prefix=_prefix(settings),
+        long_documents=own.get("long_documents", "whole"),
         truncation_side="left" if tokenizer.get("truncation_side") == "left" else "right",
         unfollowed={name: f"Cannot use {folder.path}. {why}" for name, why in unfollowed.items()},
     )
@@ -105,6 +106,7 @@ def open_transformers(folder: Folder, vocab: Vocab = None) -> Checkpoint:
 def facts_to_keep(about: Description) -> dict[str, Any]:
     language = about.given_language or "en"  # Which leaves it to the data.
     own = formats.stamped("export", {"language": language, "target_length": about.target_length})
+    own |= {"long_documents": "cut"} if about.long_documents == "cut" else {}
     return own | ({"fields": about.fields} if any(about.fields) else {})
 
 
@@ -116,7 +118,8 @@ def own_facts(config: dict[str, Any], file: str) -> dict[str, Any]:
         fields = own.get("fields", ["", ""])
         has_fields = isinstance(fields, list) and list(map(type, fields)) == [str, str]
         has_length = is_whole(own.get("target_length"), 1)
-        if has_fields and has_length and isinstance(own.get("language"), str):
+        has_reading = own.get("long_documents", "cut") == "cut"
+        if has_fields and has_length and has_reading and isinstance(own.get("language"), str):
             return own
     raise UserError(f"The key {OWN_KEY} of its {file} is not as export wrote it. Remove that key.")
 

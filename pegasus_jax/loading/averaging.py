@@ -32,7 +32,7 @@ def average(names: Sequence[str], count: int | None, out: paths.Path) -> list[Ch
             f"{other.path} has another model or vocabulary than {first.path}. Average the "
             "checkpoints of one run, or of runs from one start.",
         )
-        for name in ("prefix", "truncation_side"):
+        for name in ("prefix", "truncation_side", "long_documents"):
             ours, theirs = getattr(first.about, name), getattr(other.about, name)
             require(
                 ours == theirs,

@@ -99,7 +99,11 @@ def export_model(name: paths.PathLike, out: paths.Path, dtype: str = "float32") 
     check_empty(out)
     source = open_checkpoint(name)
     _write_transformers(source, out, dtype)
-    return [*tokenizer_caveats(source.about.vocabulary), *_model_caveats(source.about)]
+    return [
+        *tokenizer_caveats(source.about.vocabulary),
+        *_model_caveats(source.about),
+        *_sentence_caveats(source.about),
+    ]
 
 
 def export_for_ctranslate2(name: paths.PathLike, out: paths.Path, dtype: str) -> list[str]:
@@ -122,7 +126,11 @@ def export_for_ctranslate2(name: paths.PathLike, out: paths.Path, dtype: str) ->
             for each in names:
                 with open(converted / each, "rb") as file, paths.replacing(out / each) as copy:
                     shutil.copyfileobj(file, copy)
-    return [*tokenizer_caveats(about.vocabulary), *ctranslate2_caveats(about)]
+    return [
+        *tokenizer_caveats(about.vocabulary),
+        *ctranslate2_caveats(about),
+        *_sentence_caveats(about),
+    ]
 
 
 def _write_transformers(source: Checkpoint, out: paths.Path, dtype: str) -> None:
@@ -179,6 +187,11 @@ def _filling(out: paths.Path, names: list[str]) -> Iterator[None]:
 
 def _prefix_caveat(about: Description) -> dict[str, bool]:
     return {f"Put {about.prefix!r} before each document: generate() does not.": bool(about.prefix)}
+
+
+def _sentence_caveats(about: Description) -> list[str]:
+    caveat = "No other program has Decoding.max_sentences, so its summaries may have more."
+    return [caveat] if about.decoding.max_sentences else []
 
 
 def _model_caveats(about: Description) -> list[str]:

@@ -106,10 +106,18 @@ class ResumableFolder(OwnedFolder[J]):
         """What the job makes of its rows."""
         raise NotImplementedError
 
+    def began_by_cutting(self) -> bool:
+        """Whether its work is of a release that could only cut long documents."""
+        record = self.read()
+        return bool(record and self._has_work() and "long_documents" not in record.origin.settings)
+
+    def _has_work(self) -> bool:
+        return any(map(paths.exists, (self.path / self.rows, *self.products())))
+
     def earlier_origin(self, checkpoint: Any) -> Origin | None:
         """Of the work that is here, to compare with that of a job with this Checkpoint."""
         record = self.check_ours()
-        if not (record and any(map(paths.exists, (self.path / self.rows, *self.products())))):
+        if not (record and self._has_work()):
             return None
         stored = record.origin
         # A decoding setting that its release lacked was at its default.

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 Facts = dict[str, Any]
 
 _RULES = "Objective.sentence_rules"  # Always 1 in the first release. The second's default was 2.
+CUT = {"Data.long_documents": "cut"}  # All that those releases could do.
 # The model's settings that entered a digest: these always, and those unless they had this value.
 # fmt: off
 _FIRST_MODEL = (
@@ -40,7 +41,7 @@ def _checkpoint_2(facts: Facts) -> Facts:
     if config:  # The first release read whole folders, and a position refers to those files.
         kept = {key: value for key, value in config.items() if key != _RULES}
         run = run | {
-            "config": {"Data.splits_by_name": False, "Model.family": model["family"]} | kept
+            "config": {"Data.splits_by_name": False, "Model.family": model["family"]} | CUT | kept
         }
     if "manifest" in run:
         path = [{key: x for key, x in stage.items() if key != "steps"} for stage in stages]
@@ -122,6 +123,7 @@ def stage_names(
 ) -> list[str]:
     """What earlier releases called a sweep's stage, the later first. `start` is its Start."""
     outside = start.vocabulary
+    settings = {key: value for key, value in settings.items() if (key, value) not in CUT.items()}
     if source := start.source:
         about, model = source.about, {f"Model.{k}": x for k, x in _model(start.model).items()}
         outside = [source.checksums, model, about.vocabulary.digest, about.language]
@@ -134,6 +136,14 @@ def stage_names(
         for parent in (start.stage.earlier_names if start.stage else [None])
         for named in ([settings | {_RULES: 2}, settings] if kind == "pretrain" else [settings])
     ]
+
+
+def go_on_cutting(config: Any, work: object) -> Any:
+    """The RunConfig with which work from such a release ends as it began."""
+    if CUT.keys() <= config.given.keys():
+        return config
+    log.info("An earlier release began %s by cutting long documents, and it goes on so.", work)
+    return config.with_bound(CUT)
 
 
 def report_stage(kind: str, name: str, earlier_names: Sequence[str]) -> None:

@@ -55,6 +55,7 @@ _THAI_END = re.compile(
     r"(?<![ๆฯ])(?<!ว่า|คือ|และ)(?<!เช่น|หรือ)(?<!ได้แก่)"
 )
 _SHORTEST_THAI_SENTENCE = 12
+_FINAL_STOP = regex.compile(r"[\p{Sentence_Terminal}…]\W*$")
 
 
 class Sentence(NamedTuple):
@@ -76,6 +77,18 @@ def split_sentences(text: str, language: str = "en") -> list[Sentence]:
         sentences.append(Sentence(gap if gap == " " else separator(gap), body))
         gap = segment[start + len(body) :]
     return sentences
+
+
+def whole_sentences(text: str, most: int, language: str, *, is_broken_off: bool) -> str:
+    """The first so many. A last one that lacks its end is left out, unless it is a headline."""
+    sentences = split_sentences(text, language)
+    if is_broken_off:  # Perhaps after "Mr.", which only more text would show.
+        is_whole = len(split_sentences(f"{text} Smith left", language)) > len(sentences)
+    else:
+        has_stop = [bool(_FINAL_STOP.search(each.text)) for each in sentences[-2:]]
+        is_whole = has_stop != [True, False]
+    kept = sentences if is_whole else sentences[:-1]
+    return "".join(itertools.chain.from_iterable(kept[:most])).strip()
 
 
 def separator(whitespace: str) -> str:

@@ -1,25 +1,35 @@
-"""How a document becomes a model's input: after any prefix, and cut to fit."""
+"""How a document becomes a model's input: after any prefix, and made to fit."""
 
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any, AnyStr, Literal, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, AnyStr, Literal, NamedTuple, get_args
 
 import numpy as np
 
 from pegasus_jax.errors import UserError, require
+from pegasus_jax.text.principal import Passages
 from pegasus_jax.text.vocabulary import Vocabulary, cut_and_end
 
 log = logging.getLogger(__name__)
 
-Side = Literal["right", "left"]  # The end that a long document loses.
+Side = Literal["right", "left"]  # The end that a long document loses when it is cut.
+LongDocuments = Literal["whole", "cut"]
+Document = str | Sequence[str]  # One text, or several sources for one summary.
 Encode = Callable[[Sequence[str]], list[np.ndarray]]
+
+# The settings, of a run and of a checkpoint, that make a Window of a vocabulary.
+READING = "input_length", "prefix", "truncation_side", "long_documents", "language"
+MOST_CHARACTERS = 8 << 20
+_BETWEEN_SOURCES = "|||||"  # As in Multi-News.
 
 
 class Input(NamedTuple):
     ids: np.ndarray  # With the end id.
     is_cut: bool = False
+    is_condensed: bool = False  # To its principal sentences.
+    tokens: int = 0  # That all of the document would take.
 
     @property
     def is_empty(self) -> bool:
@@ -32,8 +42,18 @@ class Window:
     length: int  # With the prefix, and the opening and end ids.
     prefix: str = ""
     side: Side = "right"
+    long_documents: LongDocuments = "cut"
+    language: str = "en"
+
+    @classmethod
+    def of(cls, vocabulary: Vocabulary, settings: Any) -> "Window":
+        return cls(vocabulary, *reading_of(settings).values())
 
     def __post_init__(self) -> None:
+        require(
+            self.long_documents in get_args(LongDocuments),
+            f"long_documents is {self.long_documents!r}. Set it to 'whole' or 'cut'.",
+        )
         require_text(self.prefix, "The prefix")
         require(
             not self.prefix or self._room > 0,
@@ -60,16 +80,50 @@ class Window:
         """What is left of a long document, for messages."""
         return f"{'last' if self.side == 'left' else 'first'} {self.length} tokens"
 
-    def inputs(self, documents: Sequence[str], encode: Encode | None = None) -> list[Input]:
-        encode = encode or self.vocabulary.encode_all
-        texts = (without_prefix(each.lstrip(), self.prefix).rstrip() for each in documents)
-        encoded = encode([text and self.prefix + text for text in texts])
-        return list(map(self._fit, encoded))
+    def inputs(self, documents: Sequence[Document], encode: Encode | None = None) -> list[Input]:
+        def encode_all(texts: Iterable[str]) -> list[np.ndarray]:
+            return (encode or self.vocabulary.encode_all)([t and self.prefix + t for t in texts])
+
+        def fitted(sources: list[str], ids: np.ndarray) -> Input:
+            plain = self._fit(ids)
+            if len(sources) < 2 and not (plain.is_cut and self.long_documents == "whole"):
+                return plain
+            chosen = self._chosen(sources, lambda text: encode_all([text])[0])
+            return chosen._replace(tokens=plain.tokens) if chosen else plain
+
+        given = [self._sources(each) for each in documents]
+        return list(map(fitted, given, encode_all(map("\n".join, given))))
+
+    def _sources(self, document: Document) -> list[str]:
+        texts = (without_prefix(each.lstrip(), self.prefix) for each in sources_of(document))
+        return list(filter(None, map(str.rstrip, texts)))
+
+    def _chosen(self, sources: list[str], encode: Callable[[str], np.ndarray]) -> Input | None:
+        """None if not even one sentence fits."""
+        parts = [part for each in sources for part in each.split(_BETWEEN_SOURCES)]
+        passages = Passages(parts, self.vocabulary, self.language, self._room)
+        is_cut, from_end = self.long_documents == "cut", self.side == "left"
+        if not passages.all:
+            return None
+        if is_cut:
+            choice = passages.openings(self._room, from_end=from_end)
+        else:
+            choice = passages.principal(from_end=from_end)
+        # Sentences that come together anew may take a token more than they did apart.
+        while choice and (fitted := self._fit(encode(passages.text(choice)))).is_cut:
+            choice.pop()
+        if len(choice) == len(passages.all):
+            return fitted
+        return fitted._replace(is_cut=is_cut, is_condensed=not is_cut) if choice else None
 
     def input_of_ids(self, ids: np.ndarray) -> Input:
         """For a document whose text is not known. `ids` lack the end id."""
         if not self.has_prefix(ids):
             ids = np.concatenate([self._head, ids[len(self.vocabulary.ids.opening) :]])
+        if len(ids) >= self.length and self.long_documents == "whole":
+            text = self.vocabulary.decode(ids)
+            if self.vocabulary.encode(text) == ids.tolist():  # It has no masks or the like.
+                return self.inputs([text])[0]
         return self._fit(ids)
 
     def has_prefix(self, ids: np.ndarray) -> bool:
@@ -82,10 +136,18 @@ class Window:
     def _fit(self, ids: np.ndarray) -> Input:
         if np.array_equal(ids, self._head):  # Nothing follows the prefix.
             ids = ids[:0]
-        is_cut = len(ids) >= self.length
+        is_cut, tokens = len(ids) >= self.length, len(ids) + 1
         if is_cut and self.side == "left":
             ids = np.concatenate([self._head, ids[len(ids) - self._room :]])
-        return Input(cut_and_end(ids, self.length), is_cut)
+        return Input(cut_and_end(ids, self.length), is_cut, tokens=tokens)
+
+
+def reading_of(settings: Any) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in READING}
+
+
+def sources_of(document: Document) -> Sequence[str]:
+    return document if isinstance(document, list | tuple) else [document]  # type: ignore[list-item]
 
 
 def without_prefix(text: AnyStr, prefix: AnyStr) -> AnyStr:
@@ -103,6 +165,15 @@ def unusual(prefix: str, side: Side) -> dict[str, Any]:
 def report_prefix(prefix: str) -> None:
     if prefix:
         log.info("Each document gets the prefix %r. --prefix '' removes it.", prefix)
+
+
+def require_document(document: Document, name: str) -> None:
+    for text in sources_of(document):
+        require_text(text, name)
+    require(
+        sum(map(len, sources_of(document))) <= MOST_CHARACTERS,
+        f"{name} is over the limit of {MOST_CHARACTERS:,} characters. Summarize it in parts.",
+    )
 
 
 def require_text(text: str, name: str) -> None:

@@ -23,7 +23,7 @@ from pegasus_jax.decoding.config import DecodingConfig
 from pegasus_jax.errors import require
 from pegasus_jax.evaluation.cases import Case, collect_cases
 from pegasus_jax.evaluation.task_metrics import Judge
-from pegasus_jax.inference.job_folder import HeldWeights, JobFolder
+from pegasus_jax.inference.job_folder import JobFolder
 from pegasus_jax.inference.resuming import summarize_rest
 from pegasus_jax.inference.writer import Result, Writer
 from pegasus_jax.metrics import rouge
@@ -81,15 +81,15 @@ def check_directions(config: CalibrationConfig, training: TrainingConfig) -> Non
 def check_no_candidates(workdir: paths.Path) -> None:
     """Until its first save a run has no settings to resume with, and decoding may take hours."""
     require(
-        not paths.exists(JobFolder(workdir / FILE).path),
+        not paths.exists(candidates_folder(workdir).path),
         f"{workdir} holds the candidates of a calibration that has not saved a step yet. To "
         "resume it, give its whole command again, with --candidates. Or choose a new --workdir.",
     )
 
 
-def held_weights(workdir: paths.Path) -> HeldWeights:
-    """Those that write the candidates, which training then starts from."""
-    return JobFolder(workdir / FILE).weights
+def candidates_folder(workdir: paths.Path) -> JobFolder:
+    """It holds the weights that write the candidates, which training then starts from."""
+    return JobFolder(workdir / FILE, "--workdir")
 
 
 def candidate_search(config: CalibrationConfig, run: DecodingConfig, length: int) -> DecodingConfig:
@@ -117,7 +117,7 @@ def write_candidates(
     workdir: WorkDirectory,
 ) -> None:
     """Goes on from where an earlier start ended. All hosts call it, and only the first reads."""
-    folder = JobFolder(workdir.path / FILE, "--workdir")
+    folder = candidates_folder(workdir.path)
     folder.lease = workdir.lease  # It lies inside what the run holds.
     examples: dict[str, tuple[Case, Judge]] = {}
 

@@ -22,6 +22,7 @@ from pegasus_jax.decoding.settings import Settings
 from pegasus_jax.errors import Preempted, UserError, suggest
 from pegasus_jax.evaluation.cases import Case, collect_cases, untrained
 from pegasus_jax.evaluation.task_metrics import Outputs, TaskMetrics
+from pegasus_jax.inference.writer import as_text
 from pegasus_jax.loading.weights import load_weights
 from pegasus_jax.metrics import rouge
 from pegasus_jax.model import lora
@@ -187,14 +188,12 @@ class Validator:
             yield jax.device_get(self._loss_step(weights, arrays))
 
     def _summaries(self, weights: Weights, task: BoundTask) -> list[str]:
-        decode = self._about.vocabulary.decode
         summaries: dict[int, str] = {}
         inputs = [case.example.inputs for case in self._cases[task]]
         for decoded in self._decoder(self._decoder.lay_out(weights), inputs, self._settings):
             stop_if_asked()
-            summaries |= {
-                index: decode(each.tokens_NL[0]).strip() for index, each in decoded.items()
-            }
+            for index, each in decoded.items():
+                summaries[index] = as_text(each.tokens_NL[0], self._settings, task.window)
         return [summaries[index] for index in range(len(summaries))]
 
     def _own(self, weights: Weights, task: BoundTask, summaries: list[str]) -> Scores | None:

@@ -4,16 +4,17 @@ import codecs
 import os
 import re
 
-from pegasus_jax.data.readers import columns, json_files, plain_text, tables, tf_examples
+from pegasus_jax.data.readers import columns, json_files, paired, plain_text, tables, tf_examples
 from pegasus_jax.data.readers.fields import Fields
 from pegasus_jax.data.readers.formats import Detected, Format, choose_fields
 from pegasus_jax.data.readers.open_file import BLANKS, CHUNK_BYTES, EXPORT, OpenFile
 from pegasus_jax.errors import UserError, require
 
 FORMATS: tuple[type[Format], ...] = (
-    *(json_files.JsonLines, json_files.JsonValues, json_files.JsonObject),
+    *(json_files.JsonLines, json_files.JsonValues, json_files.JsonObject, json_files.Conversation),
     *(tables.Table, tables.Sheet, columns.Parquet, columns.Arrow),
-    *(plain_text.PlainText, plain_text.Aligned, tf_examples.TfRecord, tf_examples.ArrayRecord),
+    *(plain_text.PlainText, plain_text.Aligned, paired.Paired),
+    *(tf_examples.TfRecord, tf_examples.ArrayRecord),
 )
 _SPREADSHEET = re.compile(
     rb"(?s)PK\x03\x04.*?(xl/|opendocument\.spread)|\xd0\xcf\x11\xe0"  # The last is Excel 97.
@@ -66,6 +67,8 @@ def _detect_text_format(source: OpenFile, fields: Fields) -> Detected:
     start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
     head = head[start:]
 
+    if in_two_folders := paired.paired_format(fields):
+        return Detected(in_two_folders)
     if plain_text.partner_of(source.name):
         return choose_fields(Detected(plain_text.Aligned((), fields.encoding)), source, fields)
     if not any(chunk.strip(BLANKS) for chunk in source.chunks(start)):

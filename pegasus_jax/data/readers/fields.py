@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from pegasus_jax.data.readers import turns
 from pegasus_jax.data.readers.open_file import decode
 from pegasus_jax.data.readers.records import MAX_RECORD_BYTES, TOO_LARGE, Unreadable
 from pegasus_jax.errors import UserError, require, suggest
@@ -15,6 +16,8 @@ Kind = Literal["text", "document", "pair", "scored"]
 SINGLE = ("text", "document")
 
 TEXT_UNITS = ("auto", "file", "line", "paragraph")
+TURNS = "turns"
+_CONVERSATIONS = "dialogue", "dialog", "conversation", "transcript", TURNS, "utterances", "messages"
 # `description` and `source` come last: beside a body they are a teaser and a publisher.
 _PAIRS = (
     ("document", "summary"),
@@ -29,10 +32,12 @@ _PAIRS = (
     ("email_body", "subject_line"),
     *((name, "summary") for name in ("article", "content", "body")),
     ("source", "target"),
+    ("src", "tgt"),
+    *((name, "summary") for name in _CONVERSATIONS),
 )
 _TEXTS = (
     *("text", "document", "inputs", "input", "article", "documents", "email_body"),
-    *("content", "body", "description", "source"),
+    *("content", "body", "src", *_CONVERSATIONS, "description", "source"),
 )
 _REMEDIES = {
     **dict.fromkeys(SINGLE, "Name the field that holds the text with --input-field."),
@@ -174,9 +179,11 @@ def is_null(value: Any) -> bool:
 
 
 def _to_text(value: Any, name: str, encoding: str | None) -> str:
-    if isinstance(value, list):
+    if isinstance(value := turns.as_turns(value), list):
+        if value and all(isinstance(item, dict) for item in value):
+            return "\n".join(filter(None, (_turn_as_line(item, name, encoding) for item in value)))
         if not all(isinstance(item, str | bytes) for item in value):
-            raise Unreadable(f"field {name!r} is a list of something other than text")
+            raise Unreadable(f"field {name!r} is a list of something other than text or turns")
         return "\n".join(_to_text(item, name, encoding) for item in value)
     if isinstance(value, bytes):
         value = decode(value, encoding, f"field {name!r}")
@@ -186,6 +193,13 @@ def _to_text(value: Any, name: str, encoding: str | None) -> str:
     else:
         value = whole_characters(value)
     return value.replace("\r\n", "\n").replace("\r", "\n") if "\r" in value else value
+
+
+def _turn_as_line(turn: Mapping[str, Any], name: str, encoding: str | None) -> str:
+    speaker, speech = turns.speaker_and_speech(turn, name)
+    speaker = str(speaker) if isinstance(speaker, int) else speaker
+    parts = ("" if is_null(each) else _to_text(each, name, encoding) for each in (speaker, speech))
+    return turns.as_line(*parts)
 
 
 def whole_characters(text: str) -> str:

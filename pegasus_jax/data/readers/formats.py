@@ -30,6 +30,10 @@ class Format(ABC):
     def describe(self) -> str:
         return self.title
 
+    def partner(self, name: str) -> str | None:
+        """Another file that is read with this one."""
+        return None
+
     @abstractmethod
     def split(self, source: OpenFile, offset: int, line: int) -> Iterator[RawRecord]:
         """Finds records, as cheaply as possible, and the same ones from any record's start."""

@@ -46,7 +46,7 @@ class FileIndex:
     @property
     def sources(self) -> list[str]:
         """The files that its text comes from."""
-        partner = isinstance(self.format, plain_text.Aligned) and plain_text.partner_of(self.path)
+        partner = self.format.partner(self.path)
         return [self.path, partner] if partner else [self.path]
 
     @property

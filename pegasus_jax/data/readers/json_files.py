@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from pegasus_jax.data.readers.fields import Fields, look_up, whole_characters
+from pegasus_jax.data.readers.fields import TURNS, Fields, look_up, whole_characters
 from pegasus_jax.data.readers.formats import Detected, Format, choose_fields
 from pegasus_jax.data.readers.open_file import BLANKS, CHUNK_BYTES, OpenFile, decode
 from pegasus_jax.data.readers.records import MAX_RECORD_BYTES, TOO_LARGE, RawRecord, Unreadable
+from pegasus_jax.data.readers.turns import is_turn
 from pegasus_jax.errors import UserError, require
 
 MAX_OBJECT_BYTES = 1 << 30
@@ -113,6 +114,33 @@ class JsonObject(Format):
             yield RawRecord(0, number, row if is_object else Unreadable("it is not an object"))
 
 
+@dataclass(frozen=True)
+class Conversation(JsonValues):
+    """An array of turns, which is one document."""
+
+    key, title, seeks = "conversation", "a conversation in JSON", False
+
+    def split(self, source: OpenFile, offset: int, line: int) -> Iterator[RawRecord]:
+        turns, size = [], 0
+        for turn in super().split(source, offset, line):
+            turns.append(turn.content)
+            if (size := size + len(turn.content)) > MAX_RECORD_BYTES:
+                remedy = "--input-field text reads each of its turns alone"
+                yield RawRecord(offset, line, Unreadable(f"{TOO_LARGE} ({remedy})"))
+                return
+        yield RawRecord(offset, line, turns)
+
+    def to_object(self, content: Any, encoding: str | None) -> dict[str, Any]:
+        return {TURNS: [parse_object(turn, encoding) for turn in content]}
+
+
+def _opens_a_conversation(first: Any, fields: Fields) -> bool:
+    """Not if the turns have summaries of their own, or fields that were asked for."""
+    if not is_turn(first) or Fields("pair").find(list(first)):
+        return False
+    return bool(fields.find([TURNS]) or not fields.find(fields.with_nested(first)))
+
+
 def detect_json(
     source: OpenFile, fields: Fields, head: bytes, start: int, is_named_as_lines: bool
 ) -> Detected:
@@ -122,6 +150,11 @@ def detect_json(
     found = Detected(JsonValues((), in_array=False) if is_spread else JsonLines(()), start)
     if first == b"[":
         found = Detected(JsonValues((), in_array=True), start + head.index(b"[") + 1)
+        for record in itertools.islice(found.records(source), fields.kind == "document"):
+            with contextlib.suppress(Unreadable):
+                item = parse_object(record.content, source.encoding)
+                if fields.find([TURNS]) and _opens_a_conversation(item, fields):
+                    return found._replace(format=Conversation((TURNS,), in_array=True))
     elif first == b"{" and not is_named_as_lines:
         records = []
         with contextlib.suppress(_TooLarge):
@@ -146,7 +179,10 @@ def _layout(source: OpenFile, fields: Fields) -> JsonObject | None:
         for k, rows in whole.items()
         if isinstance(rows, list) and _is_list_of(rows[:1], dict)
     }
+    spoken = [k for k, first in lists.items() if _opens_a_conversation(first, fields)]
     wrapping = [k for k, first in lists.items() if fields.find(fields.with_nested(first))]
+    if spoken and set(wrapping) <= set(spoken):
+        return None
     # Beside a list of records, these two describe the data set.
     keys = [k for k in whole if not (wrapping and k in (*wrapping, "description", "source"))]
     if (names := fields.find(keys)) and _are_columns(whole):

@@ -85,6 +85,8 @@ class Manifest:
         aligned = [index.path for index in indexes if isinstance(index.format, Aligned)]
         _require_unchanged([f"The partner of {name}" for name in aligned if not partner_of(name)])
         names = [name for index in indexes for name in index.sources]
+        partners = (name for index in indexes for name in index.sources[1:])
+        _require_unchanged([name for name in partners if not paths.is_readable(name)])
         self._copied |= {copy: i.sources for i in indexes if (copy := i.copy_in(cache))}
         self._paths |= {f"{key}/{name.removeprefix(folder)}": name for name in names}
         return self._opened.setdefault((key, *found.patterns), Split.of_files(indexes, cache))

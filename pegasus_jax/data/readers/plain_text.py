@@ -25,6 +25,10 @@ _MANY_LINES = 25  # In a paragraph.
 _END_BYTES = 2000  # Of a line. They hold more than its last sentence.
 _SEVERAL_SENTENCES = re.compile(r"""([.!?…]["'”’»)]*\s|[。！？]).*[.!?…。！？]["'”’»)]*\s*$""")
 _TOO_LONG = f"{TOO_LARGE} (--text-unit says where a document ends)"
+_PAIRED_FOLDERS = (
+    " If documents and summaries lie in two folders, give the folder above them, and their names "
+    "as --input-field and --target-field."
+)
 _PARTNERS = {"source": "target", "src": "tgt"}
 
 
@@ -70,6 +74,9 @@ class Aligned(Format):
 
     encoding: str | None = None  # If one was given.
 
+    def partner(self, name: str) -> str | None:
+        return partner_of(name)
+
     def split(self, source: OpenFile, offset: int, line: int) -> Iterator[RawRecord]:
         name = str(partner_of(source.name))
         with open_source(paths.Path(name), name) as other:
@@ -107,6 +114,8 @@ def detect_plain_text(source: OpenFile, fields: Fields, start: int) -> Detected:
         raise UserError(
             f"{source.name} is plain text, which has no fields, and two are needed. Save it as "
             f"JSON Lines, or as CSV or TSV with a header, with fields such as {header}."
+            + _PAIRED_FOLDERS
+            * (fields.kind == "pair")
         )
     unit = _guess_unit(source, start) if fields.text_unit == "auto" else fields.text_unit
     return Detected(PlainText(("text",), unit), start)

@@ -8,7 +8,7 @@ import logging
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from pegasus_jax.data.readers.columns import Parquet
@@ -23,7 +23,7 @@ from pegasus_jax.data.readers.fields import (
 )
 from pegasus_jax.data.readers.formats import Detected, Format
 from pegasus_jax.data.readers.index import block_rows, data_records, index_source, is_pipe, to_row
-from pegasus_jax.data.readers.json_files import JsonLines
+from pegasus_jax.data.readers.json_files import Conversation, JsonLines
 from pegasus_jax.data.readers.open_file import BLANKS, OpenFile, open_source, warn_of_guesses
 from pegasus_jax.data.readers.plain_text import Aligned, PlainText
 from pegasus_jax.data.readers.records import (
@@ -43,6 +43,7 @@ from pegasus_jax.runtime.paths import Path, temporary_file
 log = logging.getLogger(__name__)
 
 Listener = Callable[[str, Format], None]  # Is told a file's name and its format.
+KeptRow = tuple[Row | BadRow, list[Any]]  # With the values of the fields that are kept.
 
 _BINARY_OR_WIDE = re.compile(rb"[\x00-\x08\x0e-\x1f]|^\xff\xfe|^\xfe\xff")
 _OF_PLAIN_TEXT = ("file", "line", "text")
@@ -54,8 +55,11 @@ def field_reporter() -> Listener:
     said: set[str] = set()
 
     def report(name: str, found: Format) -> None:
-        has_fields = found.names and not isinstance(found, PlainText | Aligned)
-        if has_fields and found.names[0] not in said:
+        has_fields = found.names and not isinstance(found, PlainText | Aligned | Conversation)
+        if isinstance(found, Conversation) and found.key not in said:
+            said.add(found.key)
+            log.info("%s is one conversation. --input-field text reads each turn alone.", name)
+        elif has_fields and found.names[0] not in said:
             said.add(found.names[0])
             log.info("Reading the field %r of %s.", found.names[0], name)
 
@@ -87,10 +91,17 @@ def read_file(
 def read_pipe(
     pipe: IO[Any], name: str, fields: Fields, listener: Listener | None = None
 ) -> Iterator[Row | BadRow]:
-    with temporary_file() as copy:  # A pipe cannot be read twice.
+    with copy_of(pipe) as copy:
+        yield from read_file(copy, fields, listener, name)
+
+
+@contextmanager
+def copy_of(pipe: IO[Any]) -> Iterator[Path]:
+    """A pipe cannot be read twice."""
+    with temporary_file() as copy:
         shutil.copyfileobj(pipe, copy)
         copy.flush()
-        yield from read_file(Path(copy.name), fields, listener, name)
+        yield Path(copy.name)
 
 
 class _Replay:
@@ -159,14 +170,14 @@ class KeptFields(Fields):
 def _lacking(file_name: str, keep: Sequence[str], names: Sequence[str]) -> UserError:
     absent = [name for name in keep if not column_of(name, names)] or keep
     lacks = f"field {' or '.join(map(repr, absent))} beside its documents"
-    return NoSuchField.of(file_name, lacks, names, "Name some of those in --keep.")
+    return NoSuchField.of(file_name, lacks, names, "Name one of those.")
 
 
 def read_kept(
-    path: Path, fields: KeptFields, listener: Listener | None = None
-) -> Iterator[tuple[Row | BadRow, list[Any]]]:
+    path: Path, fields: KeptFields, listener: Listener | None = None, name: str = ""
+) -> Iterator[KeptRow]:
     """A kept field that a row lacks is None. A bad row has those that can be read."""
-    with open_source(path, str(path)) as source:
+    with open_source(path, name or str(path)) as source:
         found, is_empty = detect(source, fields), True
         if listener:
             listener(source.name, found.format)

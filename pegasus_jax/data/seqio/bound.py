@@ -29,7 +29,7 @@ from pegasus_jax.data.seqio.vocabulary import SeqioVocabulary, named_file
 from pegasus_jax.errors import require
 from pegasus_jax.runtime import paths
 from pegasus_jax.text.vocabulary import Vocabulary
-from pegasus_jax.text.window import Window, without_prefix
+from pegasus_jax.text.window import Input, Window, without_prefix
 
 _FIRST = 1000  # Records that come tokenized, and so slowly.
 _LONGEST_NAME = 24  # In characters, of a publisher or a category that stands for the document.
@@ -83,6 +83,7 @@ class Outcome:
         for example in self.examples:
             counts["examples"] += 1
             counts["inputs_cut"] += example.inputs_cut
+            counts["inputs_condensed"] += example.inputs_condensed
             counts["targets_cut"] += example.targets_cut
             counts["input_tokens"] += len(example.inputs)
             counts["unknown_tokens"] += int(np.count_nonzero(example.inputs == task.unknown_id))
@@ -216,6 +217,11 @@ class BoundTask(abc.ABC):
     @abc.abstractmethod
     def redeal(self, states: list[Any], readers: int) -> list[Any]:
         """From the feeds' states of an earlier run, those for another number of readers."""
+
+
+def example_of(inputs: Input, targets: Input) -> Example:
+    fates = inputs.is_cut, targets.is_cut, inputs.is_condensed
+    return Example(inputs.ids, targets.ids, None, *fates)
 
 
 def narrowest_mode(tasks: Sequence[BoundTask], folder: paths.Path) -> int:

@@ -14,10 +14,9 @@ import numpy as np
 import seqio
 import tensorflow as tf
 
-from pegasus_jax.data.packing import Example
 from pegasus_jax.data.readers.index import heeding_a_stop
 from pegasus_jax.data.readers.split import Record
-from pegasus_jax.data.seqio.bound import BoundTask, Feed, Outcome, Reader
+from pegasus_jax.data.seqio.bound import BoundTask, Feed, Outcome, Reader, example_of
 from pegasus_jax.data.seqio.vocabulary import lending
 from pegasus_jax.errors import UserError, require
 from pegasus_jax.runtime import paths
@@ -229,22 +228,23 @@ def _outcome(features: dict[str, Any], windows: dict[str, Window]) -> Outcome:
     inputs, targets = (
         _fitted(ids[key], features.get(f"{key}_pretokenized"), windows[key]) for key in windows
     )
-    return Outcome(
-        features, [Example(inputs.ids, targets.ids, None, inputs.is_cut, targets.is_cut)]
-    )
+    return Outcome(features, [example_of(inputs, targets)])
 
 
 def _fitted(ids: np.ndarray, text: Any, window: Window) -> Input:
     """The task may have trimmed the ids already, so a full row is cut unless its text fits."""
-    fitted, full, encode = window.input_of_ids(ids), window.length - 1, window.vocabulary.encode
-    if not isinstance(text, bytes):
-        return Input(fitted.ids, fitted.is_cut or len(ids) == full)
-    whole = text.decode(errors="replace")
-    # A prefix or the document's end takes the text, unless the task has altered its tokens.
-    if unusual(window.prefix, window.side) and encode(whole)[:full] == ids[:full].tolist():
+    full, encode = window.length - 1, window.vocabulary.encode
+    whole = text.decode(errors="replace") if isinstance(text, bytes) else None
+    may_condense = window.long_documents == "whole" and len(ids) >= full
+    # The window takes the text, unless the task has altered its tokens.
+    needs_text = may_condense or unusual(window.prefix, window.side)
+    if needs_text and whole is not None and encode(whole)[:full] == ids[:full].tolist():
         return window.inputs([whole])[0]
-    if fitted.is_cut or len(ids) != full:
+    fitted = window.input_of_ids(ids)
+    if fitted.is_cut or fitted.is_condensed or len(ids) != full:
         return fitted
+    if whole is None:
+        return Input(fitted.ids, is_cut=True)
     # Most cut rows end otherwise than their text, which is known without encoding it all.
     ends_alike = encode(whole[-100:])[-1:] == [ids[-1]]
     return Input(fitted.ids, not ends_alike or len(encode(whole)) > len(ids))

@@ -21,12 +21,12 @@ from pegasus_jax.data.readers.split import (
     one_shuffled_pass,
     redeal,
 )
-from pegasus_jax.data.seqio.bound import BoundTask, Feed, Outcome, Reader, TaskSettings
+from pegasus_jax.data.seqio.bound import BoundTask, Feed, Outcome, Reader, TaskSettings, example_of
 from pegasus_jax.data.seqio.source import RecordSource
 from pegasus_jax.errors import RunError, require
 from pegasus_jax.runtime.hashing import stable_hash
 from pegasus_jax.text.vocabulary import cut_and_end
-from pegasus_jax.text.window import without_prefix
+from pegasus_jax.text.window import Input, without_prefix
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ class SeekingTask(BoundTask):
         targets = encode([summary.strip() for _, summary in rows])
         length = self.data.target_length
         examples = (
-            Example(one.ids, cut_and_end(ids, length), None, one.is_cut, len(ids) >= length)
+            example_of(one, Input(cut_and_end(ids, length), len(ids) >= length))
             for one, ids in zip(inputs, targets, strict=True)
         )
         return [

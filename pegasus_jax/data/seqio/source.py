@@ -15,8 +15,10 @@ import tensorflow as tf
 
 from pegasus_jax.data.config import TFDS_PREFIX, DataConfig, Location
 from pegasus_jax.data.readers import Fields
+from pegasus_jax.data.readers.detection import is_named_as_records
 from pegasus_jax.data.readers.folders import HELD_OUT, Listing, is_for_training
 from pegasus_jax.data.readers.manifest import Files, Manifest
+from pegasus_jax.data.readers.paired import in_paired_folders
 from pegasus_jax.data.readers.records import good_rows
 from pegasus_jax.data.readers.split import Split, one_shuffled_pass
 from pegasus_jax.data.readers.tfds_split import open_tfds, prepared_name, tfds_split
@@ -269,9 +271,12 @@ class RecordSource(seqio.DataSource):
         held_out = self._given_for_others(split, names)
         # Where they are the same files, validation drops the records that are trained on.
         names = [name for name in names if name not in held_out] or names
-        names = listing.readable(names, skip=data.skip_bad_rows or key in manifest.pinned)
-        files = Files(place.patterns, names)
-        return manifest.files(key, files, fields_for(listing.are_documents(names)))
+        skip = data.skip_bad_rows or key in manifest.pinned  # Which refuses what it has lost.
+        names = listing.readable(names, skip=skip)
+        fields = fields_for(listing.are_documents(names))
+        if self.pairs and not any(map(is_named_as_records, names)):
+            names, fields = in_paired_folders(names, fields, skip=skip)
+        return manifest.files(key, Files(place.patterns, names), fields)
 
 
 def _given(patterns: paths.PathLike | Iterable[paths.PathLike]) -> _Patterns:

@@ -76,9 +76,11 @@ def describe_counts(counts: Counts) -> str:
     def share(key: str, whole: str) -> str:
         return f"{counts[key]:,} ({counts[key] / max(1, counts[whole]):.1%})"
 
+    condensed = f"inputs reduced to principal sentences {share('inputs_condensed', 'examples')}, "
     return (
         f"{counts['records']:,} records gave {counts['examples']:,} examples; "
         f"dropped {share('dropped', 'records')}, bad rows skipped {counts['bad_rows']:,}, "
+        f"{condensed * bool(counts['inputs_condensed'])}"
         f"inputs cut {share('inputs_cut', 'examples')}, "
         f"targets cut {share('targets_cut', 'examples')}, "
         f"unknown tokens {counts['unknown_tokens'] / max(1, counts['input_tokens']):.2%} of "

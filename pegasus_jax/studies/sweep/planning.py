@@ -40,11 +40,15 @@ _FAMILY = "Model.family"
 
 def plan(study: Study, workdir: paths.Path) -> list[Cell]:
     planner, wanted = _Planner(study, workdir), study.config
-    keys = itertools.product(wanted.arms, wanted.tasks, wanted.sizes)
+    keys = list(itertools.product(wanted.arms, wanted.tasks, wanted.sizes))
     cells = list(itertools.starmap(planner.cell, keys))
+    if planner.began_by_cutting():
+        log.info("An earlier release began this sweep by cutting long documents, as it still does.")
+        planner = _Planner(study, workdir, migrate.CUT)
+        cells = list(itertools.starmap(planner.cell, keys))
     planner.inputs.check_test_is_apart()
     planner.check_sources_are_read()
-    planner.warn_if_nothing_is_reused()
+    planner.report_reuse()
     _check_arms_differ(cells)
     return cells
 
@@ -64,7 +68,9 @@ def _check_arms_differ(cells: list[Cell]) -> None:
 
 
 class _Planner:
-    def __init__(self, study: Study, workdir: paths.Path) -> None:
+    def __init__(self, study: Study, workdir: paths.Path, usual: Choice | None = None) -> None:
+        """`usual` holds for each task, unless the study says otherwise."""
+        self._usual = usual or {}
         self._study, self._home, self.inputs = study, workdir / "stages", Inputs(workdir)
         self._begun = set(paths.names_in(self._home))
         self._stages: dict[str, Stage] = {}  # By name.
@@ -100,7 +106,18 @@ class _Planner:
             )
         return Cell(arm, task, size, trials)
 
-    def warn_if_nothing_is_reused(self) -> None:
+    def began_by_cutting(self) -> bool:
+        """Then further arms must too, or they would not compare."""
+        return any(
+            stage.kind in ("finetune", "evaluate")
+            and stage.folder.name in stage.names[1:]
+            and not migrate.CUT.keys() <= stage.settings.keys()
+            for stage in self._stages.values()
+        )
+
+    def report_reuse(self) -> None:
+        for stage in self._stages.values():
+            migrate.report_stage(stage.kind, stage.folder.name, stage.names)
         trained = {name for name in self._begun if name.startswith(("pretrain-", "finetune-"))}
         if trained and trained.isdisjoint(stage.folder.name for stage in self._stages.values()):
             log.warning(
@@ -287,7 +304,6 @@ class _Planner:
         stage = self._stages.setdefault(new.names[0], new)
         if stage is new and stage.folder.name in self._begun:
             stage.check_folder()
-            migrate.report_stage(kind, stage.folder.name, stage.names)
         return stage
 
     def _for_corpus(self, *scopes: str) -> RunConfig:
@@ -309,6 +325,7 @@ class _Planner:
 
     def _for_task(self, scopes: Sequence[str], task: str, choice: Choice) -> RunConfig:
         run = self._load(scopes, choice).with_defaults(STAGE_DEFAULTS["finetune"])
+        run = run.with_bound({**self._usual, **run.given})
         known = [*registry.registered_names(), *run.data.sources]
         require(
             task in known,

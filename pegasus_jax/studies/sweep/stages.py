@@ -59,6 +59,7 @@ class Start(NamedTuple):
         if self.source:
             about = self.source.about
             reading = unusual(about.prefix, about.truncation_side)
+            reading |= {"long_documents": "cut"} if about.long_documents == "cut" else {}
             return digest([self.source.digest, about.language, *reading.items()])
         return self.stage.names[0] if self.stage else self.vocabulary
 
@@ -228,6 +229,7 @@ class Stage:
             "Data.input_length": setup.input_length,
             "Data.prefix": setup.rules.get("prefix", ""),
             "Data.truncation_side": setup.rules.get("truncation_side", "right"),
+            "Data.long_documents": setup.rules.get("long_documents", "cut"),
             **{f"Decoding.{name}": value for name, value in setup.decoding.items()},
         }
         self._require_same({**self.settings, **self.flags}, found, setup.model)
