@@ -23,6 +23,7 @@ from benchmarks import (
     sentences,
     train_step,
     turns,
+    whole,
 )
 from benchmarks.data import Data, find_data
 
@@ -31,6 +32,7 @@ USUAL = (
     "finetune",
     "lora",
     "long",
+    "whole",
     "beam",
     "beam_ctranslate2",
     "t5_train_step",
@@ -51,6 +53,7 @@ def main() -> None:
             "finetune": lambda: finetune.compare(data()),
             "lora": lambda: lora.compare(data()),
             "long": long.compare,
+            "whole": whole.compare,
             "beam": beam.compare,
             "beam_ctranslate2": real_beam.compare,
             "t5_train_step": lambda: train_step.compare("t5_small", rows=4),

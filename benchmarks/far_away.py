@@ -89,7 +89,8 @@ def main() -> None:
     copied = {}
     for length in LENGTH, CUT:
         best = folder / "long" / "best"
-        lines = pegasus("summarize", "--checkpoint", best, f"--input-length={length}", test)
+        reading = f"--input-length={length}", "--long-documents=cut"
+        lines = pegasus("summarize", "--checkpoint", best, *reading, test)
         pairs = zip(lines.splitlines(), answers, strict=True)
         copied[length] = sum(written == answer for written, answer in pairs) / len(answers)
     print(json.dumps({"copied_exactly_by_input_length": copied}))

@@ -43,6 +43,7 @@ def on_packed_rows(train: Callable[[Any], Any], data: Data, rows: int, count: in
         files=str(data.pairs),
         vocab=str(data.vocabulary),
         input_length=INPUT_LENGTH,
+        long_documents="cut",  # As the peer does.
         target_length=TARGET_LENGTH,
         validation_share=0,
         skip_bad_rows=True,

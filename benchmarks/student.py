@@ -25,7 +25,7 @@ CASES: dict[str, tuple[str, str, int, dict[str, Any]]] = {
 
 def summarizing(checkpoint: str, documents: list[str], settings: dict[str, Any]) -> Round:
     keep_freed_memory()  # As the commands do.
-    summarizer = Summarizer(checkpoint, **settings)
+    summarizer = Summarizer(checkpoint, long_documents="cut", **settings)
     return lambda: (len(documents), summarizer.summarize(documents))
 
 

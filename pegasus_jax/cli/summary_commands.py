@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from pegasus_jax.config.sections import RunConfig
     from pegasus_jax.data.readers import Fields
     from pegasus_jax.inference.batch_job import BatchJob
-    from pegasus_jax.inference.groups import Grouping
+    from pegasus_jax.inference.grouping import Grouping
 
 
 def add_commands(commands: Commands) -> None:
@@ -80,7 +80,7 @@ def _group_field(options: Options) -> list[str]:
 
 
 def _grouping(options: Options) -> "Grouping | None":
-    from pegasus_jax.inference.groups import Grouping
+    from pegasus_jax.inference.grouping import Grouping
 
     is_by_field = bool(_group_field(options))
     return Grouping(is_by_field) if is_by_field or options.together else None

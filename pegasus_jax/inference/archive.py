@@ -17,7 +17,7 @@ from pegasus_jax.data.readers.reading import KeptFields, KeptRow, field_reporter
 from pegasus_jax.data.readers.records import bad_row_error, doubts_of, warn_of_doubts
 from pegasus_jax.errors import UserError, require
 from pegasus_jax.inference.documents import STANDARD_INPUT, list_files
-from pegasus_jax.inference.groups import Grouping
+from pegasus_jax.inference.grouping import Grouping
 from pegasus_jax.runtime import paths
 
 _MARK_BYTES = 8

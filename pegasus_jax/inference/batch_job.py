@@ -13,7 +13,7 @@ from pegasus_jax.data.readers.fields import whole_characters
 from pegasus_jax.data.readers.reading import KeptFields
 from pegasus_jax.errors import require
 from pegasus_jax.inference.archive import Archive, find_files
-from pegasus_jax.inference.groups import Grouping
+from pegasus_jax.inference.grouping import Grouping
 from pegasus_jax.inference.job_folder import JobFolder
 from pegasus_jax.inference.outputs import writer_for
 from pegasus_jax.inference.resuming import summarize_rest

@@ -21,7 +21,7 @@ from pegasus_jax.data.readers.reading import (
 )
 from pegasus_jax.data.readers.records import good_rows
 from pegasus_jax.errors import UserError, require
-from pegasus_jax.inference.groups import Grouping, Read
+from pegasus_jax.inference.grouping import Grouping, Read
 from pegasus_jax.inference.writer import Pause
 from pegasus_jax.runtime import paths
 from pegasus_jax.text.window import Document

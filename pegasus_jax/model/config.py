@@ -16,7 +16,7 @@ AttentionKernel = Literal["auto", "reference", "plain", "splash", "cudnn"]
 Remat = Literal["auto", "none", "save_matmuls", "save_attention", "full"]
 
 MAX_LENGTH = 16_384
-LONG_DOCUMENTS = "--long-documents whole chooses from all of the text: see docs/long.md."
+LONG_DOCUMENTS = "To read more of them, see docs/long.md."
 _HIGHEST_RANK, _MOST_BUCKETS = 4096, 1024
 
 

@@ -263,15 +263,15 @@ def test_summarize_gives_a_line_for_each_text_file(micro, command, tmp_path):
     assert command("summarize", "--checkpoint", micro.finetuned, tmp_path).out == "\nThe bird\n"
 
 
-def test_summarize_reads_standard_input_and_reports_cuts(micro, command, monkeypatch):
-    texts = ["The kind dog quits the dog. " * 30, "", "The lazy bird finds the cat. " * 2]
+def test_summarize_reads_standard_input_and_reports_long_documents(micro, command, monkeypatch):
+    texts = [" ".join(documents(9)), "", "The lazy bird finds the cat. " * 2]
     lines = "".join(json.dumps({"text": text}) + "\n" for text in texts)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines.encode())))
     result = command("summarize", "--checkpoint", micro.finetuned / "best", "--beam-size", 3)
     expected = pegasus_jax.Summarizer(micro.finetuned / "best", beam_size=3).summarize(texts)
     assert result.out.splitlines() == expected
     assert [bool(summary) for summary in expected] == [True, False, True]
-    assert "1 of 3 documents were cut" in result.err
+    assert "1 of 3 documents do not fit" in result.err
 
 
 def test_the_best_checkpoint_has_the_highest_validation_rouge(micro):

@@ -34,7 +34,9 @@ def test_a_plain_task_counts_what_it_cuts(command, vocab_file, vocabulary, last_
     sizes = [len(vocabulary.encode(text)) + 1 for text in TEXTS]
     cut = sum(size > length for size in sizes)
     assert length in sizes  # Rows that are full, and whole.
-    shown = command("preview", "--task", name, "--vocab", vocab_file, "--input-length", length)
+    preview = "preview", "--task", name, "--vocab", vocab_file, "--input-length", length
+    assert "inputs cut 0 " in command(*preview).out
+    shown = command(*preview, "--long-documents", "cut")
     assert int(re.search(r"inputs cut (\d+)", shown.out)[1]) == cut > 0
     assert "targets cut 0 " in shown.out
     assert (f"{cut / 400:.1%} of the inputs are cut" in shown.err) == (length == 15)

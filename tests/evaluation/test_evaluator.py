@@ -43,7 +43,7 @@ class Echo:
         for chunk in chunks:
             self.before_chunk(self.seen)
             self.seen += len(chunk)
-            for ids, _ in chunk:
+            for ids, *_ in chunk:
                 yield types.SimpleNamespace(summary=CHECKPOINT.about.vocabulary.decode(ids[:12]))
 
 

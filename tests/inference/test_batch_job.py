@@ -81,6 +81,7 @@ def decoder(monkeypatch, tmp_path):
 def job(command, decoder):
     def run(*more, source="in.jsonl", out="out.jsonl", status=0):
         arguments = ["--checkpoint", CHECKPOINT, source, "--out", out, *more]
+        arguments += ["--long-documents", "cut"] * ("--long-documents" not in more)
         return command("summarize", *arguments, status=status)
 
     return run

@@ -61,6 +61,7 @@ def weights(model):
 def checkpoint(tmp_path_factory, model, weights, vocabulary):
     folder, saver = tmp_path_factory.mktemp("random"), Saver()
     about = Description(1, model, vocabulary, "en", INPUT_LENGTH, 8, OWN, True, [], {})
+    about = dataclasses.replace(about, long_documents="cut")
     saver.save(as_path(folder), {"weights": jax.device_put(weights)}, about, keep=list)
     saver.wait()
     return folder
@@ -270,7 +271,7 @@ def test_a_pipe_is_answered_line_by_line(command, checkpoint, results, monkeypat
         command("summarize", "--checkpoint", checkpoint, "--json")
     assert in_time == [True] * 3
     assert [row["summary"] for row in shown] == [result.summary for result in results[:3]]
-    assert list(shown[0]) == ["summary", "score", "unfinished", "truncated"]
+    assert list(shown[0]) == "summary score unfinished truncated input_tokens read_tokens".split()  # noqa: SIM905
 
 
 PROSE = "\nDéjà vu.\nTwo.\n\nThree, 3.\n"

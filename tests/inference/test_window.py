@@ -29,6 +29,7 @@ SHORT, LONG = documents(3, sentences=(1, 2)), " ".join(documents(6))
 TEXTS = [*SHORT, LONG]
 THEIR_ID = np.array([1, 2, 0, *range(3, 500)])
 LEAST = 14
+CUT = "--long-documents", "cut"  # As Transformers does.
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +64,9 @@ def bart(plain, tmp_path, monkeypatch):
 def summarize(command, tmp_path):
     def run(folder, *flags, texts=TEXTS, status=0):
         file = write_rows(tmp_path / "texts.jsonl", texts)
-        return command("summarize", "--checkpoint", folder, file, "--json", *flags, status=status)
+        return command(
+            "summarize", "--checkpoint", folder, file, "--json", *CUT, *flags, status=status
+        )
 
     return run
 
@@ -87,7 +90,7 @@ def expected_ids(folder, text, side="right"):
 
 def examples_of(folder, *bindings, stage="finetune"):
     given = [f"Training.init_from = '{folder}'", f"Data.input_length = {LENGTH}", *bindings]
-    given.append("Data.validation_share = 0")
+    given += ["Data.validation_share = 0", "Data.long_documents = 'cut'"]
     (task,) = resolve_run(stage, parsing.load([], given), Site()).tasks
     outcomes = list(task.one_pass("train", shuffle=False))
     inputs = [THEIR_ID[each.examples[0].inputs].tolist() for each in outcomes]
@@ -105,8 +108,10 @@ def test_the_checkpoints_prefix_applies_once_and_a_flag_replaces_it(bart, summar
         other = summarize(folder, "--prefix", prefix)
         assert summaries(other) == generate(folder, prefixed(TEXTS, prefix)) != expected
         assert ("gets the prefix" in other.err) == bool(prefix)
-    assert Summarizer(folder).summarize(["", " \n", PREFIX]) == [""] * 3
-    assert Summarizer(folder, prefix="").summarize(TEXTS) == generate(folder, TEXTS)
+    assert Summarizer(folder, long_documents="cut").summarize(["", " \n", PREFIX]) == [""] * 3
+    assert Summarizer(folder, prefix="", long_documents="cut").summarize(TEXTS) == generate(
+        folder, TEXTS
+    )
 
 
 def test_likelihoods_have_the_prefix(bart):
@@ -117,7 +122,7 @@ def test_likelihoods_have_the_prefix(bart):
         with torch.no_grad():
             loss = peer(torch.tensor([expected_ids(folder, text)]), labels=labels).loss
         expected.append(-loss.item() * labels.numel())
-    found = Summarizer(folder).log_likelihood(TEXTS, ["The cat"] * 4)
+    found = Summarizer(folder, long_documents="cut").log_likelihood(TEXTS, ["The cat"] * 4)
     assert found == pytest.approx(expected, rel=1e-4)
 
 
@@ -132,7 +137,7 @@ def test_a_prefix_that_cannot_be_used_is_refused(bart, summarize):
 
 def test_left_truncation_keeps_the_end(bart, summarize):
     folder = bart(prefix="", side="left")
-    done = summarize(folder, "--long-documents", "cut")
+    done = summarize(folder)
     assert summaries(done) == generate(folder, TEXTS)
     assert [row["truncated"] for row in done.json_lines] == [False, False, False, True]
     assert "cut to their last 64 tokens" in done.err
@@ -143,7 +148,7 @@ def test_left_truncation_keeps_the_end(bart, summarize):
 @pytest.mark.slow
 def test_hosts_share_the_inputs_and_their_cuts(bart, summarize, tmp_path):
     alone = summarize(folder := bart(side="left"))
-    arguments = ["summarize", "--checkpoint", folder, tmp_path / "texts.jsonl", "--json"]
+    arguments = ["summarize", "--checkpoint", folder, tmp_path / "texts.jsonl", "--json", *CUT]
     first, _ = run_job(arguments, processes=2)
     assert summaries(first) == summaries(alone)
     assert [row["truncated"] for row in first.json_lines] == [False, False, False, True]
@@ -202,7 +207,7 @@ def test_gap_sentences_have_the_prefix_once(bart, tmp_path):
 def test_an_evaluation_shows_the_users_documents_and_keeps_to_its_prefix(bart, command, tmp_path):
     folder, texts = bart(), [*SHORT, PREFIX + LONG]
     file = write_rows(tmp_path / "a.jsonl", [{"document": x, "summary": "The cat"} for x in texts])
-    arguments = ["evaluate", "--checkpoint", folder, "--data", file, "--out", "scores"]
+    arguments = ["evaluate", "--checkpoint", folder, "--data", file, "--out", "scores", *CUT]
     command(*arguments)
     rows = read_rows(tmp_path / "scores/predictions.jsonl")
     assert [row["document"] for row in rows] == TEXTS
@@ -238,7 +243,11 @@ def test_a_job_of_an_earlier_release_ends_with_a_firm_minimum(
     file.write_text(json.dumps(record))
     assert "8 of 18 rows are done" in summarize(folder, *flags, texts=texts * 6).err
     written = [row["summary"] for row in read_rows(tmp_path / "out.jsonl")]
-    assert written == generate(folder, texts) * 6 != Summarizer(folder).summarize(texts) * 6
+    assert (
+        written
+        == generate(folder, texts) * 6
+        != Summarizer(folder, long_documents="cut").summarize(texts) * 6
+    )
 
 
 def test_an_inherited_minimum_gives_way_to_a_short_document(bart, summarize):
@@ -258,10 +267,13 @@ def test_an_inherited_minimum_gives_way_to_a_short_document(bart, summarize):
     done = summarize(folder, "--min-length", LEAST, texts=texts)
     assert summaries(done) == firm
     assert "gave way" not in done.err
-    summarizer = Summarizer(folder)
+    summarizer = Summarizer(folder, long_documents="cut")
     assert summarizer.summarize(texts, min_length=LEAST) == firm
     assert summarizer.summarize(texts, alpha=1.0) == expected
-    assert Summarizer(folder, min_length=LEAST).summarize(texts, alpha=1.0) == firm
+    assert (
+        Summarizer(folder, min_length=LEAST, long_documents="cut").summarize(texts, alpha=1.0)
+        == firm
+    )
 
 
 def test_a_maximum_below_the_inherited_minimum_outranks_it(bart, summarize):

@@ -116,7 +116,7 @@ def test_logits_and_summaries_are_transformers_and_survive_export(changed, tmp_p
     assert {name: getattr(model, name) for name in expected} == expected
     assert barts.largest_logit_error(folder, ROWS) < 3e-5
     summaries = barts.generate(folder, TEXTS)
-    assert Summarizer(folder).summarize(TEXTS) == summaries
+    assert Summarizer(folder, long_documents="cut").summarize(TEXTS) == summaries
     export_model(folder, as_path(out := tmp_path / "out"))
     assert barts.generate(out, TEXTS) == summaries
     assert open_checkpoint(out).about.model == model
@@ -133,7 +133,9 @@ def test_it_is_trained_on_and_served(changed, micro, command, tmp_path, kind):
         command(*micro.finetune, *run, "--mesh=fsdp=4,tensor=2", "--steps", steps)
     assert np.isfinite([row["loss"] for row in metrics(tmp_path / "run")]).sum() == 4
     command("export", "--checkpoint", run[1], "--format=ctranslate2", "--out", tmp_path / "out")
-    assert served(tmp_path / "out", TEXTS) == Summarizer(run[1]).summarize(TEXTS)
+    assert served(tmp_path / "out", TEXTS) == Summarizer(run[1], long_documents="cut").summarize(
+        TEXTS
+    )
 
 
 def test_the_start_id_of_generation_holds_where_the_config_has_none(bart, tmp_path):

@@ -73,7 +73,7 @@ def test_the_generation_config_gives_the_summaries_of_generate(bart, tmp_path, s
     without = barts.generate(folder, TEXTS)
     update_json(folder / "generation_config.json", **settings)
     expected = barts.generate(folder, TEXTS)
-    assert Summarizer(folder).summarize(TEXTS) == expected != without
+    assert Summarizer(folder, long_documents="cut").summarize(TEXTS) == expected != without
     export_model(folder, as_path(tmp_path / "out"))
     assert barts.generate(tmp_path / "out", TEXTS) == expected
 

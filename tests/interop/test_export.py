@@ -161,7 +161,10 @@ def test_imported_settings_decode_as_generate_does(vocabulary, tmp_path, end_bia
     rows = [torch.tensor([[*vocabulary.encode(text), 1]]) for text in texts]
     expected = [vocabulary.decode(peer.generate(row)[0].tolist()).strip() for row in rows]
     assert all(expected)
-    assert Summarizer(save_peer(peer, vocabulary, tmp_path)).summarize(texts) == expected
+    assert (
+        Summarizer(save_peer(peer, vocabulary, tmp_path), long_documents="cut").summarize(texts)
+        == expected
+    )
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ SUMMARIES = [row["summary"] for row in ROWS] + ["The cat", ""]
 
 @pytest.fixture(scope="module")
 def summarizer(bart):
-    return Summarizer(bart, batch_size=8)
+    return Summarizer(bart, batch_size=8, long_documents="cut")
 
 
 def test_barts_log_likelihoods_are_those_of_transformers(bart, summarizer, caplog):
@@ -67,7 +67,9 @@ def test_a_models_logits_and_loss_are_those_of_transformers(saved, peer, vocabul
     sums = (chosen[..., 0] * real).sum(1)
     assert jax.jit(model.loss)(weights, batch) == pytest.approx(-sums.sum() / real.sum(), rel=2e-6)
     texts = ([vocabulary.decode(row) for row in side] for side in (inputs, targets))
-    assert Summarizer(saved).log_likelihood(*texts) == pytest.approx(sums, rel=2e-6)
+    assert Summarizer(saved, long_documents="cut").log_likelihood(*texts) == pytest.approx(
+        sums, rel=2e-6
+    )
 
     with pytest.raises(UserError, match=r"no setting Data.fils"):
         model.batches(8, fils=file)

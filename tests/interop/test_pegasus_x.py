@@ -105,7 +105,7 @@ def test_beam_search_writes_the_same(vocabulary, tmp_path, command):
         tmp_path / "out",
     )
     texts = documents(12, sentences=(1, 14))
-    ours = Summarizer(tmp_path / "in").summarize(texts)
+    ours = Summarizer(tmp_path / "in", long_documents="cut").summarize(texts)
     assert ours == barts.generate(tmp_path / "out", texts)
     assert len(set(ours)) > 6
 

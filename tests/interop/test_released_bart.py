@@ -124,7 +124,9 @@ def test_peft_gives_the_logits_and_likelihoods_of_an_adapter_trained_here(real_d
         inputs = tokenizer(document, text_target=summary, truncation=True, return_tensors="pt")
         with torch.no_grad():
             expected.append(-adapted(**inputs).loss.item() * inputs.labels.numel())
-    found = Summarizer(run, input_length=1024, batch_size=4).log_likelihood(documents, summaries)
+    found = Summarizer(run, input_length=1024, batch_size=4, long_documents="cut").log_likelihood(
+        documents, summaries
+    )
     print("The largest differences are", error, np.abs(np.subtract(found, expected)).max())
     assert error < 1e-4
     assert found == pytest.approx(expected, abs=1e-3)

@@ -25,7 +25,7 @@ def generated(name, texts):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_logits_and_the_summary_are_those_of_transformers(name):
     (summary,) = generated(released(name), [ARTICLE])
-    assert Summarizer(name).summarize([ARTICLE]) == [summary]
+    assert Summarizer(name, long_documents="cut").summarize([ARTICLE]) == [summary]
     assert "bridge" in summary
     rows = [{"document": f"summarize: {ARTICLE * 3}", "summary": ARTICLE * 2}]  # Past the reach.
     error = barts.largest_logit_error(name, rows, relative=True)
@@ -43,7 +43,7 @@ def test_the_logits_and_the_summary_are_those_of_transformers(name):
 def test_beam_summaries_of_real_articles_equal_those_of_transformers(real_data, name, count):
     rows = read_rows(real_data / "pairs" / "cnn_dailymail_test.jsonl.gz")[:count]
     texts = [row["document"].strip() for row in rows]
-    ours = Summarizer(released(name)).summarize(texts)
+    ours = Summarizer(released(name), long_documents="cut").summarize(texts)
     equal = sum(one == other for one, other in zip(ours, generated(name, texts), strict=True))
     print(f"{equal} of {count} are equal.")
     assert equal >= 0.96 * count

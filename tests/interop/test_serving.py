@@ -81,7 +81,7 @@ def test_the_settings_of_bart_come_along(bart, export, tmp_path, end_bias):
     safetensors.torch.save_file(tensors, source / "model.safetensors", {"format": "pt"})
     settings = {"min_length": 6, "max_length": 12, "no_repeat_ngram_size": 2}
     update_json(source / "generation_config.json", **settings, forced_bos_token_id=0)
-    expected = Summarizer(source).summarize(TEXTS)
+    expected = Summarizer(source, long_documents="cut").summarize(TEXTS)
     assert all(expected)
     assert served(export(source, "--format", "ctranslate2"), TEXTS) == expected
 
@@ -153,7 +153,7 @@ def rouge(summaries, references):
 def test_a_trained_pegasus_writes_the_same(micro, export):
     rows = pairs(200, seed=5)
     texts, references = [row["document"] for row in rows], [[row["summary"]] for row in rows]
-    expected = Summarizer(micro.finetuned, beam_size=1).summarize(texts)
+    expected = Summarizer(micro.finetuned, beam_size=1, long_documents="cut").summarize(texts)
     assert len(set(expected)) > 3
     exact, small = (
         served(export(micro.finetuned, "--format", "ctranslate2", "--dtype", x), texts, beam_size=1)

@@ -93,7 +93,7 @@ def test_settings_that_cannot_come_along_are_named(flan, tmp_path, key, value):
 def test_beams_equal_those_of_generate_while_slots_and_rows_are_used_again(flan, monkeypatch):
     monkeypatch.setattr(batches, "FEWEST_SLOTS", 8)
     expected = generated(flan, TEXTS, **TASK, max_length=20, suppress_tokens=[0])
-    assert Summarizer(flan, batch_size=3).summarize(TEXTS) == expected
+    assert Summarizer(flan, batch_size=3, long_documents="cut").summarize(TEXTS) == expected
     assert len(set(expected)) > 6
 
 

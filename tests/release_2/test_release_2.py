@@ -71,7 +71,8 @@ def test_every_whole_model_opens_with_the_same_weights(command):
 
 def test_an_adapter_summarizes_over_its_moved_base(command):
     command("import", "lora", "--base", "tuned/checkpoints/120", "--out", "adapter")
-    now = command("summarize", "test.jsonl", "--checkpoint", "adapter", "--json").json_lines
+    as_then = "--checkpoint", "adapter", "--long-documents", "cut", "--json"
+    now = command("summarize", "test.jsonl", *as_then).json_lines
     assert_as_then(now, read_rows(EXPECTED / "lora_summaries.jsonl"))
 
 

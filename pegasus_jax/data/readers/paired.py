@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import logging
+import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -52,15 +53,12 @@ def in_paired_folders(files: list[str], fields: Fields, *, skip: bool) -> tuple[
     """
     if not (folders := _two_folders(files, fields)):
         return files, fields
-    given, sides = set(files), (folders, folders[::-1])
-    documents, summaries = ([f for f in files if f"/{own}/" in f"/{f}"] for own in folders)
+    given, above = set(files), os.path.commonpath(files)
+    sides = {file: _side_of(os.path.relpath(file, above), folders) for file in files}
+    documents, summaries = ([file for file in files if sides[file] == own] for own in folders)
+    lonely = [file for file in documents if _moved(file, *folders) not in given]
     paired = [file for file in documents if _moved(file, *folders) in given]
-    lonely = [
-        file
-        for own, side in zip((documents, summaries), sides, strict=True)
-        for file in own
-        if _moved(file, *side) not in given
-    ]
+    lonely += [file for file in summaries if _moved(file, *folders[::-1]) not in given]
     problem = f"No file of the same name is in the other folder for {some_of(lonely)}."
     require(not lonely or skip, f"{problem} Add it, or pass --skip-bad-rows to leave such out.")
     if lonely:
@@ -95,6 +93,10 @@ def _two_folders(files: Sequence[str], fields: Fields) -> tuple[str, str] | None
     return None
 
 
+def _side_of(file: str, folders: Sequence[str]) -> str | None:
+    return next((name for name in reversed(file.split("/")[:-1]) if name in folders), None)
+
+
 def _moved(file: str, folder: str, other: str) -> str:
-    above, _, below = f"/{file}".rpartition(f"/{folder}/")
-    return f"{above}/{other}/{below}"[1:]
+    above, _, below = file.rpartition(f"/{folder}/")
+    return f"{above}/{other}/{below}"

@@ -68,7 +68,7 @@ def test_what_a_pair_may_hold(tmp_path):
         "line 4: field 'summary' is a number, not text.",
         "line 5: field 'summary' is true or false, not text.",
         "line 6: field 'summary' is an object, not text.",
-        "line 7: field 'summary' is a list of something other than text.",
+        "line 7: field 'summary' is a list of something other than text or turns.",
         "line 8: field 'summary' is null.",
         ("Rain.", "One.\nTwo."),
         ("Sun.", "Dry"),

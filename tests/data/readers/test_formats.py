@@ -106,7 +106,10 @@ def test_plain_text_has_no_pairs(tmp_path):
     [
         (PAIR, ("The café shut.", "Shut")),
         (Fields("text", "lines"), ("One.\nTwo.",)),
-        (Fields("text", "ids"), "record 1: field 'ids' is a list of something other than text."),
+        (
+            Fields("text", "ids"),
+            "record 1: field 'ids' is a list of something other than text or turns.",
+        ),
     ],
 )
 def test_a_record_that_tensorflow_wrote(tmp_path, fields, row):
