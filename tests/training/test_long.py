@@ -140,7 +140,7 @@ def test_decoding_takes_fewer_rows_of_longer_documents():
 
 
 def test_the_warning_of_cut_documents_points_to_the_guide(micro, caplog):
-    summarizer = Summarizer(micro.pretrained, max_length=2, beam_size=1)
+    summarizer = Summarizer(micro.pretrained, long_documents="cut", max_length=2, beam_size=1)
     for short, points in (0, True), (3, False):
         caplog.clear()
         summarizer.summarize(documents(2, sentences=(20, 30)) + ["The cat."] * short)
