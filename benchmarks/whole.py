@@ -98,13 +98,13 @@ def main() -> None:
         f1 = {}
         for way in CUT, "whole":
             rows = [row for file in files for row in predictions(file, way, workdir)]
-            texts = ([row[side] for row in rows] for side in ("prediction", "reference"))
-            f1[way] = rouge.f1_per_example(*texts, "en")
+            written, wanted = ([row[side] for row in rows] for side in ("prediction", "reference"))
+            f1[way] = rouge.f1_per_example(written, wanted, "en")
         means = [
             "/".join(f"{rouge.mean_scores(x)[f'rouge{n}']:.1f}" for n in "12L") for x in f1.values()
         ]
         gains = 100 * np.subtract(f1["whole"]["rouge1"], f1[CUT]["rouge1"])
-        interval = " to ".join(f"{end:+.2f}" for end in intervals.mean_interval(gains) or ())
+        interval = " to ".join(f"{end:+.2f}" for end in intervals.mean_interval(list(gains)) or ())
         cells = [name, str(len(gains)), *means, f"{gains.mean():+.2f}", interval]
         print(f"| {' | '.join(cells)} |", flush=True)
 

@@ -68,7 +68,9 @@ def batch_job(options: Options, run: "RunConfig") -> "BatchJob":
 
     require(bool(options.out), "--out is empty. Check the command for an unset variable.")
     out, skips = paths.as_path(options.out), run.data.skip_bad_rows
-    keep = _group_field(options) + [each for each in options.keep if each != options.group_by]
+    # The field of --group-by comes first, under any name that --keep gives it.
+    own = [each for each in options.keep if each.split("=", 1)[-1].strip() == options.group_by]
+    keep = (own[:1] or _group_field(options)) + [each for each in options.keep if each not in own]
     return BatchJob(
         options.files, _fields(run), out, keep, skips, options.n_best, _grouping(options)
     )

@@ -65,6 +65,9 @@ def describe(
         **manifest_digests(task.settings.manifest),
     }
     record["min_length_gives_way"] = _minimum_gives_way(run, resumed)
+    # A run of an earlier release goes on cutting, but all of its steps are used alike.
+    reading = reading_of(data)
+    reading["long_documents"] = (resumed.about if resumed else data).long_documents
     was_trained = bool(parent and parent.about.decoder_trained)
     return Description(
         step=resumed.about.step if resumed else 0,
@@ -78,7 +81,7 @@ def describe(
         adaptation=adaptation,
         fields=fields_of(run),
         documents=trained_documents(parent, first if run.stage == "finetune" else ()),
-        **reading_of(data),
+        **reading,
     )
 
 

@@ -113,9 +113,10 @@ def evaluate(
         writer.go_on_from(
             lambda: saved.earlier_origin(checkpoint) if saved and not overwrite else None
         )
-        setup = dataclasses.replace(
-            setup, dtype=writer.dtype, decoding=vars(writer.decoding), rules=writer.rules
-        )
+        # The language finds the sentences. Otherwise it changes only the scores.
+        rules = writer.rules | ({"language": data.language} if setup.inputs_condensed else {})
+        decoding = vars(writer.decoding)
+        setup = dataclasses.replace(setup, dtype=writer.dtype, decoding=decoding, rules=rules)
         earlier = hosts.from_first(
             lambda: saved.resume(setup, cases, checkpoint, overwrite=overwrite) if saved else []
         )

@@ -88,6 +88,8 @@ def run_batch_job(
         settings |= {"keep": ",".join(job.keep), "input_length": writer.input_length}
         settings |= {"dtype": writer.dtype, **vars(writer.decoding), **writer.rules}
         settings |= {"grouping": vars(job.grouping)} if job.grouping else {}
+        if writer.window.long_documents == "whole" or job.grouping:
+            settings["language"] = writer.window.language  # Which finds the sentences.
         origin = Origin(checkpoint.digest, archive.digest, settings)
         return folder.begin(origin, checkpoint, archive.narrowest_mode(job.out.parent))
 

@@ -1,5 +1,6 @@
 """The documents that summarize reads, from files and pipes."""
 
+import collections
 import contextlib
 import queue
 import sys
@@ -19,7 +20,7 @@ from pegasus_jax.data.readers.reading import (
     read_live,
     read_pipe,
 )
-from pegasus_jax.data.readers.records import good_rows
+from pegasus_jax.data.readers.records import doubts_of, good_rows, warn_of_doubts
 from pegasus_jax.errors import UserError, require
 from pegasus_jax.inference.grouping import Grouping, Read
 from pegasus_jax.inference.writer import Pause
@@ -77,7 +78,7 @@ def read_groups(
     sources: Sequence[str], fields: KeptFields, grouping: Grouping
 ) -> Iterator[tuple[Document, list[Any]]]:
     """Each group's sources, with what is kept of it."""
-    report = field_reporter()
+    report, counts = field_reporter(), collections.Counter[str]()
 
     def reader(source: str) -> tuple[str, Read]:
         name, path = "standard input" if source == STANDARD_INPUT else source, paths.Path(source)
@@ -89,7 +90,10 @@ def read_groups(
 
     with contextlib.ExitStack() as copies:
         for row, kept in grouping.rows(map(reader, sources), fields):
-            yield next(good_rows([row], skip=None)).values, kept
+            for good in good_rows([row], skip=None):
+                counts.update(["records", *doubts_of(good)])
+                yield good.values, kept
+    warn_of_doubts("The input", counts)
 
 
 def _read_named_pipe(name: str, fields: Fields, listener: Listener) -> Iterator[Row | BadRow]:

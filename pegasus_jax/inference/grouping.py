@@ -4,15 +4,15 @@ import itertools
 import operator
 import pickle
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pegasus_jax.data.readers import BadRow, Row
-from pegasus_jax.data.readers.fields import NoSuchField
 from pegasus_jax.data.readers.reading import KeptFields, KeptRow
-from pegasus_jax.data.readers.turns import SPEAKER, as_line
+from pegasus_jax.data.readers.turns import as_line, as_name
+from pegasus_jax.errors import RunError
 from pegasus_jax.text.window import MOST_CHARACTERS
 
 Read = Callable[[KeptFields], Iterator[KeptRow]]  # Of one file.
@@ -32,23 +32,31 @@ class Grouping:
 
         The other kept fields become lists. A bad row stays apart.
         """
-        with closing(sqlite3.connect("")) as store:
-            store.executescript(_TABLE)
-            for name, read in files:
-                keyed = (self._keyed(name, *each, fields) for each in _with_speakers(read, fields))
-                store.executemany("INSERT INTO rows VALUES (?, ?)", keyed)
-            for _, stored in itertools.groupby(store.execute(_BY_GROUP), operator.itemgetter(0)):
-                yield self._joined(pickle.loads(content) for _, content in stored)
+        wanted = replace(fields, with_speaker=True)
+        try:
+            with closing(sqlite3.connect("")) as store:
+                store.executescript(_TABLE)
+                for name, read in files:
+                    keyed = (self._keyed(name, *each, fields.keep) for each in read(wanted))
+                    store.executemany("INSERT INTO rows VALUES (?, ?)", keyed)
+                for _, own in itertools.groupby(store.execute(_BY_GROUP), operator.itemgetter(0)):
+                    yield self._joined(pickle.loads(content) for _, content in own)
+        except sqlite3.OperationalError as error:
+            raise RunError(
+                f"Cannot sort the rows into groups: {error}. Set TMPDIR to a folder that has room "
+                "for twice the input's text."
+            ) from None
 
     def _keyed(
-        self, name: str, row: Row | BadRow, kept: list[Any], speaker: Any, fields: KeptFields
+        self, name: str, row: Row | BadRow, values: list[Any], keep: Sequence[str]
     ) -> tuple[str | None, bytes]:
-        key = _spelled(kept[0]) if self.is_by_field else "all"
+        kept, speaker = values[: len(keep)], "".join(map(as_name, values[len(keep) :]))
+        key = as_name(kept[0]) if self.is_by_field else "all"
         if isinstance(row, Row) and not key:
-            row = BadRow(f"{name}, row {row.line}: field {fields.keep[0]!r} names no group.")
-        if isinstance(row, Row) and speaker is not None:
+            row = BadRow(f"{name}, row {row.line}: field {keep[0]!r} names no group.")
+        if isinstance(row, Row) and speaker:
             row = replace(row, values=(as_line(speaker, row.values[0]),))
-        conversation = None if speaker is None else name
+        conversation = name if speaker else None
         return key if isinstance(row, Row) else None, pickle.dumps((row, kept, conversation))
 
     def _joined(self, members: Iterator[tuple[Any, list[Any], str | None]]) -> KeptRow:
@@ -66,18 +74,3 @@ class Grouping:
         elif isinstance(row, Row):
             row = Row(tuple(map("\n".join, sources.values())), row.line)
         return row, own
-
-
-def _with_speakers(read: Read, fields: KeptFields) -> Iterator[tuple[Row | BadRow, list[Any], Any]]:
-    try:
-        rows = read(replace(fields, keep=(*fields.keep, SPEAKER)))
-        first = list(itertools.islice(rows, 1))
-    except NoSuchField:
-        return ((row, kept, None) for row, kept in read(fields))
-    return ((row, kept[:-1], kept[-1]) for row, kept in itertools.chain(first, rows))
-
-
-def _spelled(key: Any) -> str:
-    """A table's "7" is JSON's 7, and the 7.0 of a data frame with gaps."""
-    is_whole = isinstance(key, float) and key.is_integer()
-    return "" if key is None else str(int(key) if is_whole else key).strip()

@@ -128,10 +128,10 @@ class Writer:
         # Earlier releases cut documents and held every minimum firm without saying so, and their
         # jobs end that way.
         told = hosts.from_first(lambda: list(then.settings) if (then := earlier()) else None)
-        if window.long_documents == "whole":
-            self.rules |= {_LONG: "whole", "language": window.language}
-        elif told is None or _LONG in told:
-            self.rules[_LONG] = "cut"
+        if window.long_documents == "whole" or told is None or _LONG in told:
+            self.rules[_LONG] = window.long_documents
+        if self.decoding.max_sentences:
+            self.rules["language"] = window.language
         if self.decoding.min_length and (told is None or _GIVES_WAY in told):
             self.rules[_GIVES_WAY] = self._inherits_minimum
         gives_way = self.rules.get(_GIVES_WAY, False)

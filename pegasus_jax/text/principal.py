@@ -16,7 +16,7 @@ from pegasus_jax.text.words import split_words
 
 _LONGEST_PASSAGE = 128  # Tokens. Speech and tables may have no full stops.
 _SATURATION = 4.5  # A word that so many chosen sentences have is worth half as much in another.
-_SPEAKER = re.compile(r".{1,50}?: ")
+_SPEAKER = re.compile(r".{1,50}?(: |：)")
 _INSTRUCTION = re.compile(r"\w[\w ]{0,40}: ")  # As a task from T5X puts before its documents.
 _PLAIN_QUOTES = str.maketrans("‘’“”", "''\"\"")
 
@@ -25,8 +25,8 @@ class Passage(NamedTuple):
     """A sentence, or a piece of a very long one."""
 
     source: int
-    line: int  # Counted over all the sources.
-    speaker: str  # In a conversation, how its line begins.
+    line: int  # Or turn of a conversation. Counted over all the sources.
+    speaker: str  # In a conversation, how its turn begins.
     before: str
     text: str
 
@@ -43,6 +43,7 @@ class Passages:
         self.all = [passage for passage, _ in sized]
         self._size_P = np.array([max(size, 1) for _, size in sized])
         self._source_P = np.array([each.source for each in self.all])
+        self._line_P = np.array([each.line for each in self.all])
         speakers = list({each.speaker for each in self.all})
         encoded = vocabulary.encode_parts([("\n", name.strip()) for name in speakers])
         sizes = {name: len(ids) * bool(name) for name, ids in zip(speakers, encoded, strict=True)}
@@ -60,7 +61,7 @@ class Passages:
     def openings(self, tokens: int, *, from_end: bool) -> list[int]:
         """Equally much of each source."""
         order = np.arange(len(self.all))[:: -1 if from_end else 1]
-        sizes, sources = (self._size_P + self._speaker_P)[order], self._source_P[order]
+        sizes, sources = self._sizes_in(order), self._source_P[order]
         starts = sizes.cumsum() - sizes
         is_first = np.diff(sources, prepend=-1) != 0
         in_turn = np.argsort(starts - np.maximum.accumulate(starts * is_first), kind="stable")
@@ -73,17 +74,22 @@ class Passages:
         larger than its excess. After that each sentence is chosen for the words that it shares
         with the rest, as PEGASUS chooses its gaps, less what those chosen have said already.
         """
-        kept = self.openings(2 * self._room - self._size_P.sum(), from_end=from_end)
-        if _INSTRUCTION.match(self.all[0].text) and self._size_P[0] <= self._room:
+        excess = self._sizes_in(np.arange(len(self.all))).sum() - self._room
+        kept = self.openings(self._room - excess, from_end=from_end)
+        if _INSTRUCTION.match(self.all[0].speaker + self.all[0].text):
             kept = [0, *(number for number in kept if number)]
         return list(self._chosen(iter(kept)))
+
+    def _sizes_in(self, order: np.ndarray) -> np.ndarray:
+        """The first of each turn has its speaker's tokens too."""
+        opens_a_turn = np.diff(self._line_P[order], prepend=-1) != 0
+        return self._size_P[order] + self._speaker_P[order] * opens_a_turn
 
     def _chosen(self, kept: Iterator[int]) -> Iterator[int]:
         """Uses only arithmetic that every processor rounds alike."""
         passage_N, word_N = self._words()
         others_W = np.bincount(word_N) - 1
-        said_W = np.zeros_like(others_W)
-        line_P = np.array([each.line for each in self.all])
+        said_W, line_P = np.zeros_like(others_W), self._line_P
         heard = np.zeros(self._source_P.max() + 1, int)  # Tokens, by source.
         sources = len(np.unique(self._source_P))
         is_free_P, speaker_P, room = np.ones(len(line_P), bool), self._speaker_P.copy(), self._room
@@ -124,7 +130,7 @@ def _sentences(sources: Sequence[str], language: str) -> Iterator[Passage]:
         for speaker, speech in _turns(source):
             line += 1
             for before, text in split_sentences(speech, language):
-                line += "\n" in before
+                line += "\n" in before and not speaker
                 key = speaker, " ".join(text.casefold().translate(_PLAIN_QUOTES).split())
                 if key not in seen or (speaker and seen[key] == number):
                     seen[key] = number
@@ -137,8 +143,12 @@ def _turns(source: str) -> list[tuple[str, str]]:
     names = [_SPEAKER.match(line.rstrip()) for line in lines]
     if 2 * sum(map(bool, names)) <= max(len(lines), 2):
         return [("", source)]
-    speakers = (name[0] if name else "" for name in names)
-    return [(name, line[len(name) :]) for name, line in zip(speakers, lines, strict=True)]
+    turns: list[tuple[str, list[str]]] = [("", [])]
+    for name, line in zip(names, lines, strict=True):
+        if name:
+            turns.append((name[0], []))
+        turns[-1][1].append(line[name.end() if name else 0 :])
+    return [(speaker, "\n".join(speech)) for speaker, speech in turns]
 
 
 def _within(

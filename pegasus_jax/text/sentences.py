@@ -55,7 +55,6 @@ _THAI_END = re.compile(
     r"(?<![ๆฯ])(?<!ว่า|คือ|และ)(?<!เช่น|หรือ)(?<!ได้แก่)"
 )
 _SHORTEST_THAI_SENTENCE = 12
-_FINAL_STOP = regex.compile(r"[\p{Sentence_Terminal}…]\W*$")
 
 
 class Sentence(NamedTuple):
@@ -80,14 +79,12 @@ def split_sentences(text: str, language: str = "en") -> list[Sentence]:
 
 
 def whole_sentences(text: str, most: int, language: str, *, is_broken_off: bool) -> str:
-    """The first so many. A last one that lacks its end is left out, unless it is a headline."""
-    sentences = split_sentences(text, language)
-    if is_broken_off:  # Perhaps after "Mr.", which only more text would show.
-        is_whole = len(split_sentences(f"{text} Smith left", language)) > len(sentences)
-    else:
-        has_stop = [bool(_FINAL_STOP.search(each.text)) for each in sentences[-2:]]
-        is_whole = has_stop != [True, False]
-    kept = sentences if is_whole else sentences[:-1]
+    """The first so many, without a last one that was broken off before its end."""
+    kept = split_sentences(text, language)
+    # Only more text shows whether a stop ends a sentence, and none shows it of the point in 3.5.
+    goes_on = len(split_sentences(f"{text} Smith left", language)) == len(kept)
+    if is_broken_off and (goes_on or re.search(r"\d\.$", text)):
+        kept = kept[:-1]
     return "".join(itertools.chain.from_iterable(kept[:most])).strip()
 
 

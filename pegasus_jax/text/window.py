@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, AnyStr, Literal, NamedTuple, get_args
 
@@ -22,7 +23,7 @@ Encode = Callable[[Sequence[str]], list[np.ndarray]]
 # The settings, of a run and of a checkpoint, that make a Window of a vocabulary.
 READING = "input_length", "prefix", "truncation_side", "long_documents", "language"
 MOST_CHARACTERS = 8 << 20
-_BETWEEN_SOURCES = "|||||"  # As in Multi-News.
+_BETWEEN_SOURCES = re.compile(r"(?<!\S)\|{5}(?!\S)")  # As in Multi-News.
 
 
 class Input(NamedTuple):
@@ -100,7 +101,7 @@ class Window:
 
     def _chosen(self, sources: list[str], encode: Callable[[str], np.ndarray]) -> Input | None:
         """None if not even one sentence fits."""
-        parts = [part for each in sources for part in each.split(_BETWEEN_SOURCES)]
+        parts = [part for each in sources for part in _BETWEEN_SOURCES.split(each)]
         passages = Passages(parts, self.vocabulary, self.language, self._room)
         is_cut, from_end = self.long_documents == "cut", self.side == "left"
         if not passages.all:
@@ -112,7 +113,7 @@ class Window:
         # Sentences that come together anew may take a token more than they did apart.
         while choice and (fitted := self._fit(encode(passages.text(choice)))).is_cut:
             choice.pop()
-        if len(choice) == len(passages.all):
+        if len(choice) == len(passages.all) and len(sources) > 1:  # It has lost only repeats.
             return fitted
         return fitted._replace(is_cut=is_cut, is_condensed=not is_cut) if choice else None
 

@@ -141,7 +141,7 @@ def test_a_checkpoint_and_its_export_remember_how_it_read(command, micro, tmp_pa
 
 def test_groups_are_in_the_order_of_their_first_rows_across_files(summarize, monkeypatch):
     write_rows(Path("a.jsonl"), ROWS[:13])
-    pd.DataFrame(ROWS[13:26]).to_csv("b.csv", index=False)
+    pd.DataFrame(ROWS[13:26]).astype({"story": float}).to_csv("b.csv", index=False)
     pd.DataFrame(ROWS[26:]).astype({"story": float}).to_parquet("c.parquet")
     rows = summarize("a.jsonl", "b.csv", "c.parquet", "--group-by", "story", "--json").json_lines
     assert [row["group"] for row in rows] == list(range(13))
@@ -164,9 +164,10 @@ def test_together_takes_all_files(summarize):
     assert "not allowed with" in summarize(*files, "--group-by", "file", status=2).err
 
 
-def test_rows_with_a_speaker_are_a_conversation(summarize):
+@pytest.mark.parametrize("names", [("speaker", "text"), ("role", "content")])
+def test_rows_with_a_speaker_are_a_conversation(summarize, names):
     turns = [("cat", "The dog."), ("bird", "The dog."), ("cat", "The dog.")]
-    write_rows(Path("t.jsonl"), [{"call": 1, "speaker": a, "text": b} for a, b in turns])
+    write_rows(Path("t.jsonl"), [{"call": 1, **dict(zip(names, x, strict=True))} for x in turns])
     (row,) = summarize("t.jsonl", "--group-by", "call", "--json").json_lines
     assert [row["summary"]] == spelled(["cat: The dog.\nbird: The dog.\ncat: The dog."])
 
@@ -192,7 +193,8 @@ def test_what_belongs_to_no_group_is_a_bad_row(summarize, monkeypatch):
     job = "in.jsonl", "--group-by", "story"
     assert "row 2: field 'story' names no group" in summarize(*job, status=2).err
     assert "no field 'tale'" in summarize("in.jsonl", "--group-by", "tale", status=2).err
-    summarize(*job, "--out", "out.jsonl", "--skip-bad-rows")
+    summarize(*job, "--out", "out.jsonl", "--skip-bad-rows", "--keep", "id,tale=story")
+    assert list(read_rows(Path("out.jsonl"))[0].items())[:2] == [("tale", 0), ("id", [0, 26])]
     first, last = spelled(["The 0.\nThe 26.", "The 2."])
     assert summaries(read_rows(Path("out.jsonl"))) == [first, None, None, last]
     monkeypatch.setattr(grouping, "MOST_CHARACTERS", 12)

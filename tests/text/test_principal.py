@@ -136,7 +136,28 @@ def test_text_without_full_stops_is_read_in_pieces(read, gap):
 def test_prefixes_stay(read):
     document = " ".join(distinct(60))
     assert read(document, prefix="the cat ")[0].startswith("the cat The")
-    assert read(f"quits: 7 8.\n{document}")[0].startswith("quits")
+    for label in "", "the: ":
+        assert read(f"quits: 7 8.\n{label}{document}")[0].startswith("quits")
+
+
+def test_a_table_has_no_sources(read):
+    table = "".join(f"\n|{n}|||||{n + 1000}|" for n in range(100, 200))
+    assert len(sentences_in(read(" ".join(distinct(30)) + table)[0])) >= 4
+
+
+def test_a_document_of_repeats_is_known_to_be_reduced(read):
+    text, found = read("The cat quits. " * 90)
+    assert (text, found.is_condensed) == ("The cat quits.", True)
+
+
+@pytest.mark.parametrize("colon", [": ", "："])
+def test_a_chat_is_not_cut_to_its_start_and_a_turn_may_have_lines(read, colon):
+    turns = [f"0123456789 012345678{n % 3}{colon}{100 + n}." for n in range(20)]
+    turns[-2] += "\n" + "\n".join(distinct(4, topic="storm"))
+    text, _ = read("\n".join(turns), 200)
+    speaker = re.findall(r"012345678(\d)\D", text[: text.index("storm")])[-1]
+    assert speaker == "0"
+    assert "101." not in text or "102." not in text or "103." not in text or "104." not in text
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -177,7 +198,8 @@ def test_a_document_or_group_over_the_limit_is_refused():
         ("Mr. Li left. He came back.\nShe did not.", 2, False, "Mr. Li left. He came back."),
         ("One is here.\nTwo is here.", 5, False, "One is here.\nTwo is here."),
         ("It rained. The match was", 2, True, "It rained."),
-        ("It rained. The match was", 2, False, "It rained."),
+        ("It rained.\nMatch called off", 2, False, "It rained.\nMatch called off"),
+        ("Sales rose. It earned $3.", 2, True, "Sales rose."),
         ("It rained. So said Mr.", 2, True, "It rained."),
         ('It rained. "We lost."', 2, True, 'It rained. "We lost."'),
         ("It rained. They left the U.S.", 2, False, "It rained. They left the U.S."),

@@ -4,16 +4,16 @@ import codecs
 import os
 import re
 
-from pegasus_jax.data.readers import columns, json_files, paired, plain_text, tables, tf_examples
+from pegasus_jax.data.readers import columns, json_files, plain_text, tables, tf_examples
 from pegasus_jax.data.readers.fields import Fields
 from pegasus_jax.data.readers.formats import Detected, Format, choose_fields
 from pegasus_jax.data.readers.open_file import BLANKS, CHUNK_BYTES, EXPORT, OpenFile
-from pegasus_jax.errors import UserError, require
+from pegasus_jax.errors import UserError
 
 FORMATS: tuple[type[Format], ...] = (
     *(json_files.JsonLines, json_files.JsonValues, json_files.JsonObject, json_files.Conversation),
     *(tables.Table, tables.Sheet, columns.Parquet, columns.Arrow),
-    *(plain_text.PlainText, plain_text.Aligned, paired.Paired),
+    *(plain_text.PlainText, plain_text.Aligned, plain_text.Paired),
     *(tf_examples.TfRecord, tf_examples.ArrayRecord),
 )
 _SPREADSHEET = re.compile(
@@ -43,12 +43,7 @@ def detect(source: OpenFile, fields: Fields) -> Detected:
         return columns.detect_columns(source, fields, head)
     if _SPREADSHEET.match(head):
         return tables.detect_sheet(source, fields)
-    require(not head.startswith(b"{\\rtf"), f"{source.name} is rich text. {EXPORT}")
-    require(
-        not head.startswith(b"version https://git-lfs"),
-        f"{source.name} is a Git LFS pointer. Fetch the data with `git lfs pull`.",
-    )
-    source.choose_encoding(head, fields.encoding)
+    source.take_as_text(head, fields.encoding)
     return _detect_text_format(source, fields)
 
 
@@ -67,7 +62,7 @@ def _detect_text_format(source: OpenFile, fields: Fields) -> Detected:
     start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
     head = head[start:]
 
-    if in_two_folders := paired.paired_format(fields):
+    if in_two_folders := plain_text.Paired.asked_by(fields):
         return Detected(in_two_folders)
     if plain_text.partner_of(source.name):
         return choose_fields(Detected(plain_text.Aligned((), fields.encoding)), source, fields)

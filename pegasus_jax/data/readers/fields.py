@@ -16,9 +16,6 @@ Kind = Literal["text", "document", "pair", "scored"]
 SINGLE = ("text", "document")
 
 TEXT_UNITS = ("auto", "file", "line", "paragraph")
-TURNS = "turns"
-_CONVERSATIONS = "dialogue", "dialog", "conversation", "transcript", TURNS, "utterances", "messages"
-# `description` and `source` come last: beside a body they are a teaser and a publisher.
 _PAIRS = (
     ("document", "summary"),
     ("inputs", "targets"),
@@ -32,13 +29,14 @@ _PAIRS = (
     ("email_body", "subject_line"),
     *((name, "summary") for name in ("article", "content", "body")),
     ("source", "target"),
-    ("src", "tgt"),
-    *((name, "summary") for name in _CONVERSATIONS),
 )
+_RARER_PAIRS = ("src", "tgt"), *((name, "summary") for name in turns.CONVERSATIONS)
 _TEXTS = (
     *("text", "document", "inputs", "input", "article", "documents", "email_body"),
-    *("content", "body", "src", *_CONVERSATIONS, "description", "source"),
+    *("content", "body"),
 )
+# Beside a body these may be a teaser, a count, a publisher or a picture.
+_DOUBTFUL_TEXTS = "description", *turns.CONVERSATIONS, "source", "src"
 _REMEDIES = {
     **dict.fromkeys(SINGLE, "Name the field that holds the text with --input-field."),
     "pair": "Name the document with --input-field and the summary with --target-field.",
@@ -94,12 +92,18 @@ class Fields:
             for given, own in zip(named, self.preferred or ("", ""), strict=True)
         )
         # Half of the checkpoint's pair may be another data set's title or publisher.
-        is_meant = self.input_field or own_summary or fold(own_document or "") not in _TEXTS[-2:]
+        is_meant = (
+            self.input_field
+            or own_summary
+            or fold(own_document or "") not in ("description", "source")
+        )
         document = own_document if is_meant else None
         summary = own_summary if document or not all(self.preferred) else self.target_field
         candidates = [*_pairs(document, summary), *_pairs(own_document, own_summary)]
         if self.kind in SINGLE:  # The document that the same row would give in a pair.
-            candidates = [(document,)] if document else [*candidates, *zip(_TEXTS)]
+            usual = [pair for pair in candidates if pair not in _RARER_PAIRS]
+            in_turn = [*usual, *zip(_TEXTS), *candidates, *zip(_DOUBTFUL_TEXTS)]
+            candidates = [(document,)] if document else in_turn
         for wanted in candidates:
             if all(fold(name) in present for name in wanted):
                 found = tuple(name if name in names else present[fold(name)] for name in wanted)
@@ -115,16 +119,18 @@ class Fields:
 
 
 def _pairs(document: str | None, summary: str | None) -> Sequence[tuple[str, ...]]:
+    known = [*_PAIRS, *_RARER_PAIRS]
     if document and summary:
         return [(document, summary)]
     if document:
-        pairs = sorted(_PAIRS, key=lambda pair: pair[0] != fold(document))
+        pairs = sorted(known, key=lambda pair: pair[0] != fold(document))
         return [(document, name) for _, name in pairs if name != fold(document)]
     if summary:
-        partners = [name for name, usual in _PAIRS if usual == fold(summary)]
+        partners = [name for name, usual in known if usual == fold(summary)]
         partners = [name for name in partners if name != "source"]
-        return [(name, summary) for name in (*partners, *_TEXTS) if name != fold(summary)]
-    return _PAIRS
+        names = *partners, *_TEXTS, *_DOUBTFUL_TEXTS
+        return [(name, summary) for name in names if name != fold(summary)]
+    return known
 
 
 def _may_hold(record: Mapping[str, Any], name: str) -> bool:
@@ -197,9 +203,8 @@ def _to_text(value: Any, name: str, encoding: str | None) -> str:
 
 def _turn_as_line(turn: Mapping[str, Any], name: str, encoding: str | None) -> str:
     speaker, speech = turns.speaker_and_speech(turn, name)
-    speaker = str(speaker) if isinstance(speaker, int) else speaker
-    parts = ("" if is_null(each) else _to_text(each, name, encoding) for each in (speaker, speech))
-    return turns.as_line(*parts)
+    speech = "" if is_null(speech) else _to_text(speech, name, encoding)
+    return whole_characters(turns.as_line(speaker, speech))
 
 
 def whole_characters(text: str) -> str:

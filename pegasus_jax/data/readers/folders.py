@@ -238,7 +238,7 @@ def common_folder(names: Sequence[str]) -> str:
 
 def _above_names(origin: str, file: str) -> str:
     """The part of its path that names no split. A given folder does as test/, not as test_run/."""
-    is_plain = file.startswith(f"{origin}/") and not _is_only_a_split(os.path.basename(origin))
+    is_plain = file.startswith(f"{origin}/") and not is_only_a_split(os.path.basename(origin))
     return origin if is_plain else os.path.dirname(origin)
 
 
@@ -276,7 +276,7 @@ def _splits_of(files: Sequence[str]) -> dict[str, str]:
     for folder, members in by_folder.items():
         are_titles = sum(bool(_named_split(n)) for _, n in members) < _FEWEST_NAMED * len(members)
         for file, name in members:
-            outright = "/".join(filter(_is_only_a_split, [*folder.split("/"), name]))
+            outright = "/".join(filter(is_only_a_split, [*folder.split("/"), name]))
             splits[file] = _named_split(outright or (folder if are_titles else f"{folder}/{name}"))
     found = set(splits.values())
     if len(found) == 1 or found.isdisjoint(HELD_OUT):
@@ -290,7 +290,7 @@ def _named_split(name: str) -> str | None:
     return next((split for split, its in _WORDS.items() if its & words), None)
 
 
-def _is_only_a_split(name: str) -> bool:
+def is_only_a_split(name: str) -> bool:
     """As test.csv and test-00001-of-00008.jsonl are."""
     words = set(_SEPARATORS.split(name.lower().partition(".")[0])) - {"", "of"}
     return len(words) == 1 and _named_split(words.pop()) is not None

@@ -5,14 +5,14 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from pegasus_jax.data.readers.fields import TURNS, Fields, look_up, whole_characters
+from pegasus_jax.data.readers.fields import Fields, look_up, whole_characters
 from pegasus_jax.data.readers.formats import Detected, Format, choose_fields
 from pegasus_jax.data.readers.open_file import BLANKS, CHUNK_BYTES, OpenFile, decode
 from pegasus_jax.data.readers.records import MAX_RECORD_BYTES, TOO_LARGE, RawRecord, Unreadable
-from pegasus_jax.data.readers.turns import is_turn
+from pegasus_jax.data.readers.turns import TURNS, is_turn
 from pegasus_jax.errors import UserError, require
 
 MAX_OBJECT_BYTES = 1 << 30
@@ -134,9 +134,9 @@ class Conversation(JsonValues):
         return {TURNS: [parse_object(turn, encoding) for turn in content]}
 
 
-def _opens_a_conversation(first: Any, fields: Fields) -> bool:
+def _opens_a_conversation(first: Any, fields: Fields, name: str = "") -> bool:
     """Not if the turns have summaries of their own, or fields that were asked for."""
-    if not is_turn(first) or Fields("pair").find(list(first)):
+    if not is_turn(first, name) or Fields("pair").find(list(first)):
         return False
     return bool(fields.find([TURNS]) or not fields.find(fields.with_nested(first)))
 
@@ -159,8 +159,8 @@ def detect_json(
         records = []
         with contextlib.suppress(_TooLarge):
             records = list(itertools.islice(found.records(source), 2))
-        if len(records) < 2 and (layout := _layout(source, fields)):
-            found = Detected(layout)
+        if len(records) < 2 and (layout := _layout(source, fields, found)):
+            found = layout
     return found if found.format.names else choose_fields(found, source, fields)
 
 
@@ -171,26 +171,28 @@ def _has_object_line(source: OpenFile, start: int) -> bool:
     )
 
 
-def _layout(source: OpenFile, fields: Fields) -> JsonObject | None:
-    """None if the file's one object is itself a record."""
+def _layout(source: OpenFile, fields: Fields, as_record: Detected) -> Detected | None:
+    """None if the file's one object is itself a record with the usual fields."""
     whole = _load(source)
     lists = {
         k: rows[0]
         for k, rows in whole.items()
         if isinstance(rows, list) and _is_list_of(rows[:1], dict)
     }
-    spoken = [k for k, first in lists.items() if _opens_a_conversation(first, fields)]
+    spoken = [k for k, first in lists.items() if _opens_a_conversation(first, fields, k)]
     wrapping = [k for k, first in lists.items() if fields.find(fields.with_nested(first))]
-    if spoken and set(wrapping) <= set(spoken):
-        return None
     # Beside a list of records, these two describe the data set.
     keys = [k for k in whole if not (wrapping and k in (*wrapping, "description", "source"))]
-    if (names := fields.find(keys)) and _are_columns(whole):
-        return JsonObject(names, "by column")
+    if (names := fields.find(keys)) and _are_columns(whole) and not spoken:
+        return Detected(JsonObject(names, "by column"))
     if fields.find(fields.with_nested({key: whole[key] for key in keys})):
         return None
+    is_conversation = fields.kind == "document" and len(spoken) == 1 and set(wrapping) <= {*spoken}
+    if is_conversation and not fields.input_field:
+        named = replace(fields, input_field=spoken[0])
+        return choose_fields(as_record, source, named)
     if _is_list_of(whole.get("columns"), str) and _is_list_of(whole.get("data"), list):
-        return JsonObject((), "rows", "data")  # As pandas writes with orient="split".
+        return Detected(JsonObject((), "rows", "data"))  # As pandas writes with orient="split".
     is_keyed = _is_list_of(list(whole.values()), dict)
     parts = [k for k in whole if is_keyed and (k in _SPLIT_NAMES or _are_columns(whole[k]))]
     require(
@@ -199,8 +201,8 @@ def _layout(source: OpenFile, fields: Fields) -> JsonObject | None:
         "of its own, or as JSON Lines if each is one record.",
     )
     if lists:
-        return JsonObject((), "wrapped", [*wrapping, *lists][0])
-    return JsonObject((), "by id") if is_keyed else None
+        return Detected(JsonObject((), "wrapped", [*wrapping, *lists][0]))
+    return Detected(JsonObject((), "by id")) if is_keyed else None
 
 
 def _is_list_of(value: Any, kind: type) -> bool:

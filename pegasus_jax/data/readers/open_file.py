@@ -135,6 +135,14 @@ class OpenFile:
         stream = self.binary()
         return self._as_sample(stream.read(CHUNK_BYTES), stream)
 
+    def take_as_text(self, head: bytes, encoding: str | None) -> None:
+        require(not head.startswith(b"{\\rtf"), f"{self.name} is rich text. {EXPORT}")
+        require(
+            not head.startswith(b"version https://git-lfs"),
+            f"{self.name} is a Git LFS pointer. Fetch the data with `git lfs pull`.",
+        )
+        self.choose_encoding(head, encoding)
+
     def choose_encoding(self, sample: bytes, given: str | None = None) -> None:
         # Left to itself, chardet takes UTF-8 with one damaged byte for Windows-1252, and
         # Windows-1252 with a few signs and no accents for Hebrew or Thai.

@@ -1,4 +1,4 @@
-"""Plain text: a document in each file, line or paragraph, or pairs in two files of lines."""
+"""Plain text: a document in each file, line or paragraph, or pairs in two files."""
 
 import itertools
 import re
@@ -80,7 +80,7 @@ class Aligned(Format):
     def split(self, source: OpenFile, offset: int, line: int) -> Iterator[RawRecord]:
         name = str(partner_of(source.name))
         with open_source(paths.Path(name), name) as other:
-            other.choose_encoding(other.unpack(), self.encoding)
+            other.take_as_text(other.unpack(), self.encoding)
             for pair in itertools.zip_longest(source.lines(), other.lines()):
                 first = pair[0] or pair[1]
                 if all(pair):
@@ -99,6 +99,41 @@ class Aligned(Format):
             raise Unreadable(TOO_LARGE)
         texts = (decode(line.text, its).removeprefix("\ufeff").strip() for line, its in content)
         return dict(zip(("source", "target"), texts, strict=True))
+
+
+_WHOLE_FILE = PlainText(("text",), "file")
+
+
+@dataclass(frozen=True)
+class Paired(Format):
+    """calls/7.txt is a document, and briefs/7.txt its summary. `names` are the two folders."""
+
+    key, title, counts_in = "paired", "paired folders", "line"
+
+    encoding: str | None = None  # If one was given.
+
+    @classmethod
+    def asked_by(cls, fields: Fields) -> "Paired | None":
+        """Only `in_paired_folders` asks for pairs of whole files."""
+        folders = str(fields.input_field), str(fields.target_field)
+        is_paired = fields.kind == "pair" and fields.text_unit == "file"
+        return cls(folders, fields.encoding) if is_paired else None
+
+    def partner(self, name: str) -> str:
+        above, _, below = name.rpartition(f"/{self.names[0]}/")
+        return f"{above}/{self.names[1]}/{below}"
+
+    def split(self, source: OpenFile, offset: int, line: int) -> Iterator[RawRecord]:
+        name = self.partner(source.name)
+        with open_source(paths.Path(name), name) as other:
+            other.take_as_text(other.unpack(), self.encoding)
+            empty = RawRecord(0, 1, b"")
+            both = [(next(_WHOLE_FILE.split(f, 0, 1), empty), f.encoding) for f in (source, other)]
+            warn_of_guesses({name: other.encoding})
+        yield RawRecord(0, 1, both)
+
+    def parse(self, content: Any, encoding: str | None) -> list[str]:
+        return [_WHOLE_FILE.parse(text.readable_content(), its)[0] for text, its in content]
 
 
 def partner_of(name: str) -> str | None:

@@ -37,6 +37,7 @@ from pegasus_jax.data.readers.records import (
 )
 from pegasus_jax.data.readers.tables import Sheet, Table, detect_table
 from pegasus_jax.data.readers.tf_examples import ArrayRecord, TfRecord
+from pegasus_jax.data.readers.turns import speaker_field
 from pegasus_jax.errors import UserError
 from pegasus_jax.runtime.paths import Path, temporary_file
 
@@ -153,13 +154,15 @@ def _format_by_lines(source: OpenFile, head: bytes, fields: Fields) -> Detected 
 @dataclasses.dataclass(frozen=True)
 class KeptFields(Fields):
     keep: tuple[str, ...] = ()
+    with_speaker: bool = False  # After the others, in a file whose records are turns.
 
     def with_nested(self, record: Mapping[str, Any]) -> list[str]:
         return [*super().with_nested(record), *(k for k in self.keep if column_of(k, record))]
 
     def find(self, names: Sequence[str]) -> tuple[str, ...] | None:
         found = [super().find(names), *(Fields("text", name).find(names) for name in self.keep)]
-        return tuple(each[0] for each in found if each) if all(found) else None
+        speaker = filter(None, [speaker_field(names)] * self.with_speaker)
+        return (*(each[0] for each in found if each), *speaker) if all(found) else None
 
     def not_found(self, file_name: str, names: Sequence[str]) -> UserError:
         if not super().find(self.with_nested(dict.fromkeys(names))):
@@ -190,7 +193,7 @@ def read_kept(
                 yield row, _of_plain_text(source.name, record.line, row, fields.keep)
                 continue
             try:
-                kept = _values(record, source, found.format) if fields.keep else []
+                kept = _values(record, source, found.format) if found.format.names[1:] else []
             except Unreadable as cause:
                 kept = [None] * len(fields.keep)
                 if isinstance(row, Row):

@@ -75,7 +75,7 @@ def doubts_of(row: Row) -> list[str]:
     found = (
         any(text in _MISSING for text in texts),
         any(text.startswith(("<S>", "<s>", "<t>")) for text in texts),
-        any(text[:2] in ("['", '["') and text[-2:] in ("']", '"]') for text in texts),
+        any(text[:2] in ("['", '["', "[{") and text[-2:] in ("']", '"]', "}]") for text in texts),
         row.is_joined and len(texts) > 1,
     )
     return [name for name, is_found in zip(_DOUBTS, found, strict=True) if is_found]

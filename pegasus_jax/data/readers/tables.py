@@ -215,8 +215,10 @@ def _find_header(
     """Its row, below any title, its cells, and the fields with their columns."""
     likely: list[str] = []
     above: list[str] = []
-    for at, cells in enumerate(rows):
+    for at, (cells, below) in enumerate(itertools.pairwise(itertools.chain(rows, [[]]))):
         named = list(filter(None, cells))
+        if len(named) == 1 < len(list(filter(None, below))) and fields.find(below):
+            continue  # A title such as "Transcript".
         # Under a header that lacks the field, a row might hold a cell that reads "text".
         could_be_data = len(likely) >= max(2, len(named)) and bool(above)
         if (names := fields.find(cells)) and (len(names) > 1 or not could_be_data):

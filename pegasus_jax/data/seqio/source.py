@@ -15,7 +15,6 @@ import tensorflow as tf
 
 from pegasus_jax.data.config import TFDS_PREFIX, DataConfig, Location
 from pegasus_jax.data.readers import Fields
-from pegasus_jax.data.readers.detection import is_named_as_records
 from pegasus_jax.data.readers.folders import HELD_OUT, Listing, is_for_training
 from pegasus_jax.data.readers.manifest import Files, Manifest
 from pegasus_jax.data.readers.paired import in_paired_folders
@@ -274,8 +273,8 @@ class RecordSource(seqio.DataSource):
         skip = data.skip_bad_rows or key in manifest.pinned  # Which refuses what it has lost.
         names = listing.readable(names, skip=skip)
         fields = fields_for(listing.are_documents(names))
-        if self.pairs and not any(map(is_named_as_records, names)):
-            names, fields = in_paired_folders(names, fields, skip=skip)
+        if self.pairs:
+            names, fields = in_paired_folders(names, fields, data.text_unit, skip=skip)
         return manifest.files(key, Files(place.patterns, names), fields)
 
 

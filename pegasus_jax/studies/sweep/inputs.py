@@ -13,7 +13,7 @@ from pegasus_jax.data.readers.detection import detect
 from pegasus_jax.data.readers.folders import Listing
 from pegasus_jax.data.readers.manifest import Files, Manifest
 from pegasus_jax.data.readers.open_file import open_source
-from pegasus_jax.data.readers.paired import paired_format
+from pegasus_jax.data.readers.plain_text import Paired
 from pegasus_jax.data.readers.split import Split
 from pegasus_jax.data.seqio import registry
 from pegasus_jax.data.seqio.bound import BoundTask, TaskSettings
@@ -116,7 +116,7 @@ class _Survey(Manifest):
         return Listing.of(patterns, by_name=by_name)  # Each stage's log says what it holds.
 
     def files(self, key: str, found: Files, fields: Fields) -> Split:
-        summaries = map(paired.partner, found.names) if (paired := paired_format(fields)) else ()
+        summaries = map(paired.partner, found.names) if (paired := Paired.asked_by(fields)) else ()
         files = list(map(paths.Path, [*found.names, *summaries]))
         revisions = [paths.revision(file) for file in files]
         is_large = sum(size for size, _ in revisions) > _MOST_BYTES_READ

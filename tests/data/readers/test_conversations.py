@@ -1,6 +1,7 @@
 """Lists of turns, and pairs in two folders."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pyarrow as pa
@@ -53,19 +54,36 @@ def test_a_file_may_be_one_conversation():
         assert read(content, "document", "text") == [("Is it\nthere?",), ("Yes.",)]
     pq.write_table(pa.table({"turns": [TURNS, TURNS[1:]]}), "a.parquet")
     assert read(None, name="a.parquet") == [(LINES,), ("Desk: Yes.",)]
-    with pytest.raises(UserError, match="Its fields are: 'said'"):
-        read({"said": TURNS})
-    assert read({"said": TURNS}, "document", "said") == [(LINES,)]
+    for name in "said", None:
+        assert read({"source": "zoom", "said": TURNS}, "document", name) == [(LINES,)]
+    named = [{"name": turn["speaker"], "text": turn["text"]} for turn in TURNS]
+    assert read({"messages": named}) == [(LINES,)]
+    assert read({"text": "An article.", "quotes": TURNS}) == [("An article.",)]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [{"src": "en", "tgt": "de"}, {"src": "a.png"}, {"messages": "12"}, {"conversation": "7"}],
+)
+@pytest.mark.parametrize("name", ["text", "body"])
+def test_rarer_names_give_way(other, name):
+    assert read(other | {name: "The body."}, name="a.jsonl") == [("The body.",)]
+
+
+def test_a_title_is_not_taken_for_the_header():
+    Path("a.csv").write_text("Transcript,\nspeaker,text\nAna,Hi.\n")
+    assert read(None, name="a.csv") == [("Hi.",)]
 
 
 def test_records_are_not_taken_for_turns():
-    for extra in {"author": "Ana"}, {"speaker": "Ana", "summary": "Short"}:
+    others = {"author": "Ana"}, {"from": "Ana"}, {"role": "Nurse"}
+    for extra in *others, {"speaker": "Ana", "summary": "Short"}, {"speaker": "Bo", "title": "On"}:
         rows = [{"text": "One.", **extra}, {"text": "Two.", **extra}]
         assert read(rows) == read({"data": rows}) == [("One.",), ("Two.",)]
 
 
 def test_odd_turns():
-    numbered = [{"speaker": 0, "text": "Hi."}, {"text": "A bell rings."}]
+    numbered = [{"speaker": 0.0, "text": "Hi."}, {"text": "A bell rings."}]
     assert read({"turns": numbered}, name="a.jsonl") == [("0: Hi.\nA bell rings.",)]
     (message,) = read({"turns": [{"speaker": "Ana", "said": "Hi."}]}, name="a.jsonl")
     assert "its words under none of the names text, content" in message
@@ -90,7 +108,7 @@ def pairs_in(split="train", manifest=None, **settings):
 @pytest.mark.parametrize(
     "layout", ["data/{split}/{side}/{name}.txt", "data/{side}/{split}/sport/{name}.txt"]
 )
-@pytest.mark.parametrize("sides", [("Articles", "Summaries"), ("src", "tgt"), ("calls", "briefs")])
+@pytest.mark.parametrize("sides", [("Articles", "SUMMARIES"), ("src", "tgt"), ("calls", "briefs")])
 def test_paired_folders_are_pairs(layout, sides):
     for split, name in ("train", 1), ("train", 2), ("test", 3):
         texts = f"Größe {name}.\r\n\r\n{{a,b}}\r\n".encode("utf-16"), f"Short {name}\n"
@@ -107,6 +125,18 @@ def test_a_file_without_its_partner_is_named(lonely):
     with pytest.raises(UserError, match=f"other folder for .*{lonely}"):
         pairs_in()
     assert pairs_in(skip_bad_rows=True) == [("Long.", "Short")]
+
+
+def test_what_is_no_pair_of_texts_is_refused_or_left_out():
+    write({"data/src/train.txt": "One.\nTwo.", "data/tgt/train.txt": "1\n2"})
+    with pytest.raises(UserError, match=r"as train\.src and train\.tgt"):
+        pairs_in()
+    shutil.rmtree("data")
+    write({"data/src/1.txt": "Long.", "data/tgt/1.txt": "Short", "data/metadata.csv": "a,b"})
+    assert pairs_in() == [("Long.", "Short")]
+    write({"data/tgt/1.txt": "{\\rtf1 Short}"})
+    with pytest.raises(UserError, match="is rich text"):
+        pairs_in()
 
 
 def test_a_changed_or_lost_summary_is_noticed():
