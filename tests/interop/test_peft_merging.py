@@ -242,5 +242,5 @@ def test_an_adapter_keeps_its_prefix_and_the_side_that_it_cuts(bases, tmp_path, 
 
     own = json.loads((out / "pegasus_jax.json").read_text())["pegasus_jax"]
     update_json(out / "pegasus_jax.json", pegasus_jax=own | {"truncation_side": "up"})
-    with pytest.raises(UserError, match="truncation_side of its"):
+    with pytest.raises(UserError, match="its truncation_side neither"):
         open_checkpoint(out)
