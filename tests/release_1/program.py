@@ -65,7 +65,13 @@ pegasus_jax.pretrain(
 pegasus_jax.finetune(workdir="mixed", gin_files=(), gin_bindings=[*small, "Data.task = 'both'"])
 
 summarizer = pegasus_jax.Summarizer(
-    checkpoint=finetuned, n_best=2, input_length=16, batch_size=4, beam_size=2, max_length=6
+    checkpoint=finetuned,
+    n_best=2,
+    input_length=16,
+    batch_size=4,
+    beam_size=2,
+    max_length=6,
+    long_documents="cut",  # The changelog's upgrade step.
 )
 summaries = summarizer.summarize(documents=documents)
 results = list(summarizer.results(documents=documents))

@@ -268,6 +268,7 @@ def test_a_checkpoint_fine_tunes_on_longer_inputs(micro, tmp_path, command, leng
     command(
         *("finetune", *micro.rows, "--init-from", micro.pretrained, "--workdir", tmp_path),
         *("--data", write_rows(tmp_path / "a.jsonl", rows), "--input-length", length, "--steps", 2),
+        *("--long-documents", "cut"),
     )
     assert metrics(tmp_path)[-1]["input_tokens"] == 8 * length
 
