@@ -132,6 +132,8 @@ def extended(weights: Weights, source: Checkpoint, model: ModelConfig, seed: int
 
 def _nearest(source: ModelConfig, wanted: ModelConfig) -> ModelConfig:
     """Of the models that `extended` can make from the source."""
+    if not source.block_size:  # No weight depends on the chunks.
+        source = dataclasses.replace(source, chunk_size=wanted.chunk_size)
     if not wanted.block_size or bool(source.learned_positions) != bool(wanted.learned_positions):
         return source
     return dataclasses.replace(

@@ -35,7 +35,7 @@ def add_training_flags(parser: flags.Parser) -> None:
     text = "else a share of the data is held out"
     bind(parser, "--validation-data", "Data.validation_files", text, **flags.FILES)
     flags.add_examples(parser)
-    text = "tiny (the default), small, base or large; long reads long documents"
+    text = "tiny (the default), small, base or large; chunks or long reads long documents"
     parser.add_argument("--model", metavar="NAME", help=text)
     text = "a checkpoint or hub model to start from"
     bind(parser, "--init-from", "Training.init_from", text, metavar="PATH")

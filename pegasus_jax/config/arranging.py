@@ -100,7 +100,7 @@ class Arrangement:
 
     @property
     def _inputs(self) -> int:
-        return self.layout.input_length + pattern_of(self.config.model).global_tokens
+        return pattern_of(self.config.model).encoded(self.layout.input_length)
 
 
 def arrange(config: RunConfig, layout: Layout) -> Arrangement:

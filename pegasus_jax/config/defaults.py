@@ -58,7 +58,8 @@ def complete(
         config = config.with_defaults(_SHORT_WINDOWS)
     for name, length in config.data.sequence_length.items():
         key = f"Data.{name.removesuffix('s')}_length"
-        config = config.with_defaults({key: config.model.within_positions(length)})
+        length = config.model.within_positions(length, is_input=name == "inputs")
+        config = config.with_defaults({key: length})
     return config
 
 
@@ -132,7 +133,7 @@ def _for_long_documents(config: RunConfig, stage: TrainingStage, groups: int) ->
     block = pattern_of(model).attentions(length)[0][0]
     rows = min(max(_LONG_TOKENS_PER_DEVICE // length, 1), ROWS_PER_DEVICE)
     halvings = (length // max(block, _SHORTEST_GROUP)).bit_length()
-    is_extended = model.learned_positions and not config.lora.rank
+    is_extended = model.learned_positions and model.block_size and not config.lora.rank
     return lengths | {
         "Data.pack": False,
         "Data.length_groups": min(max(halvings, 1), _LONG_GROUPS),

@@ -198,8 +198,8 @@ def _check_rows(config: RunConfig) -> None:
     )
     require(
         not (config.data.pack and pattern_of(config.model).is_local),
-        "Data.pack cannot be exact with Model.block_size: the documents of a row would share "
-        "their global tokens, and shift each other's blocks. Leave out Data.pack.",
+        "Data.pack cannot be exact with Model.block_size or Model.chunk_size: the documents of a "
+        "row would shift each other's blocks or chunks. Leave out Data.pack.",
     )
     require(
         not config.data.pack or config.data.length_groups == 1,

@@ -13,7 +13,7 @@ from pegasus_jax.decoding.shapes import (
     padded_rows,
     power_of_two,
 )
-from pegasus_jax.model.config import MAX_LENGTH, ComputeConfig, ModelConfig
+from pegasus_jax.model.config import ComputeConfig, ModelConfig
 from pegasus_jax.model.cross_entropy import token_losses
 from pegasus_jax.model.kernels.check import check_kernels
 from pegasus_jax.model.loss import predicting_states, unpacked
@@ -44,8 +44,7 @@ class BatchScorer:
             return token_losses(states, *bound.output_weights(runtime), targets, runtime)
 
         self._losses = jax.jit(losses, out_shardings=replicated(mesh))
-        self._mesh, self._batch_size = mesh, batch_size
-        self._longest = model.within_positions(MAX_LENGTH)
+        self._model, self._mesh, self._batch_size = model, mesh, batch_size
 
     def __call__(
         self,
@@ -61,16 +60,17 @@ class BatchScorer:
         for indices, rows in batches_by_length(lengths, self._batch_size, most, shards):
             before_batch()
             sides = (
-                self._padded([pairs[index][side] for index in indices], rows, least)
-                for side, least in enumerate((SHORTEST_INPUT_ROW, _SHORTEST_TARGET_ROW))
+                self._padded([pairs[index][side] for index in indices], rows, is_input=side == 0)
+                for side in range(2)
             )
             losses = self._losses(weights, *(hosts.spread_rows(x, self._mesh) for x in sides))
             sums[indices] = -np.asarray(jax.device_get(losses), np.float64)[: len(indices)].sum(1)
         return sums.tolist()
 
-    def _padded(self, sequences: list[np.ndarray], rows: int, least: int) -> np.ndarray:
+    def _padded(self, sequences: list[np.ndarray], rows: int, *, is_input: bool) -> np.ndarray:
+        least = SHORTEST_INPUT_ROW if is_input else _SHORTEST_TARGET_ROW
         length = power_of_two(max(least, *map(len, sequences)))
-        return padded_rows(sequences, rows, min(length, self._longest))
+        return padded_rows(sequences, rows, self._model.within_positions(length, is_input=is_input))
 
 
 def batches_by_length(

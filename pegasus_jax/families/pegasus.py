@@ -8,7 +8,7 @@ from pegasus_jax.model.family import Family, TensorNames, TransformersClass
 from pegasus_jax.model.parts import Parts
 from pegasus_jax.model.parts.feed_forward import FeedForward
 from pegasus_jax.model.parts.norms import LayerNorm
-from pegasus_jax.model.parts.patterns import whole_unless_blocks
+from pegasus_jax.model.parts.patterns import whole_unless_divided
 from pegasus_jax.model.parts.positions import POSITION_OFFSET, sinusoids_unless_learned
 from pegasus_jax.text.ids import END_ID, PAD_ID
 
@@ -53,7 +53,7 @@ FAMILY = Family(
     parts=Parts(
         norm=LayerNorm,
         positions=sinusoids_unless_learned,
-        pattern=whole_unless_blocks,
+        pattern=whole_unless_divided,
         feed_forward=FeedForward,
         first_kernel=jax.nn.initializers.glorot_uniform(),
     ),

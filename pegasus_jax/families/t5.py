@@ -10,7 +10,7 @@ from pegasus_jax.model.family import Config, Family, TensorNames, TransformersCl
 from pegasus_jax.model.parts import Parts
 from pegasus_jax.model.parts.feed_forward import FeedForward
 from pegasus_jax.model.parts.norms import RootMeanSquareNorm
-from pegasus_jax.model.parts.patterns import Pattern
+from pegasus_jax.model.parts.patterns import whole_unless_divided
 from pegasus_jax.model.parts.positions import RelativePositions
 from pegasus_jax.text.ids import END_ID, PAD_ID
 
@@ -72,7 +72,7 @@ FAMILY = Family(
     parts=Parts(
         norm=RootMeanSquareNorm,
         positions=RelativePositions,
-        pattern=Pattern,
+        pattern=whole_unless_divided,
         feed_forward=functools.partial(FeedForward, bias=False),
         first_kernel=jax.nn.initializers.variance_scaling(1.0, "fan_in", "normal"),
         has_unit_embedding=True,

@@ -17,7 +17,7 @@ Remat = Literal["auto", "none", "save_matmuls", "save_attention", "full"]
 
 MAX_LENGTH = 16_384
 LONG_DOCUMENTS = "To read more of them, see docs/long.md."
-_HIGHEST_RANK, _MOST_BUCKETS = 4096, 1024
+_HIGHEST_RANK, _MOST_BUCKETS, _SHORTEST_CHUNK = 4096, 1024, 8
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class ModelConfig:
     block_size: int = 0  # 0: to the whole document.
     global_tokens: int = 0
     stagger_blocks: bool = True  # Every second layer moves the blocks by half of one.
+    chunk_size: int = 0  # Above 0, the encoder reads overlapping chunks, each alone.
     head_width: int = 0  # 0: the hidden size over the heads.
     # Positions as a learned bias on attention's scores: one number for each bucket of distances.
     position_buckets: int = 0  # 0: positions are added to the embeddings.
@@ -88,6 +89,7 @@ class ModelConfig:
         _require_choice("Model.embeddings", self.embeddings, get_args(Embeddings))
         self._check_positions()
         self._check_blocks()
+        self._check_chunks()
 
     def _check_positions(self) -> None:
         _require_choice(
@@ -119,7 +121,7 @@ class ModelConfig:
             not buckets or not (learned or self.block_size),
             "This model's positions are a bias on attention (Model.position_buckets), which goes "
             "with neither Model.learned_positions nor attention in blocks (--model long). Leave "
-            "those out: it reads any --input-length as it is.",
+            "those out. For long documents, give --model chunks.",
         )
 
     def _check_blocks(self) -> None:
@@ -139,6 +141,19 @@ class ModelConfig:
             "it even.",
         )
 
+    def _check_chunks(self) -> None:
+        size, most = self.chunk_size, self.within_positions(MAX_LENGTH)
+        require(
+            size == 0 or _SHORTEST_CHUNK <= size <= most,
+            f"Model.chunk_size is {size}. Set it from {_SHORTEST_CHUNK} to {most:,}, the most "
+            "that this model reads at once, or to 0 for no chunks.",
+        )
+        require(
+            not (size and self.block_size),
+            "A model reads in chunks (--model chunks) or in blocks (--model long), but this one "
+            "would do both. Leave out --model to keep the way of --init-from.",
+        )
+
     @property
     def head_size(self) -> int:
         return self.head_width or self.hidden_size // self.heads
@@ -150,12 +165,13 @@ class ModelConfig:
             return self.start_token
         return END_ID if self.start_token == "end" else PAD_ID
 
-    def within_positions(self, length: int) -> int:
-        return min(length, self.learned_positions or length)
+    def within_positions(self, length: int, *, is_input: bool = False) -> int:
+        is_limited = self.learned_positions and not (is_input and self.chunk_size)
+        return min(length, self.learned_positions) if is_limited else length
 
     def check_length(self, flag: str, length: int) -> None:
         require(
-            self.within_positions(length) == length,
+            self.within_positions(length, is_input=flag == "--input-length") == length,
             f"{flag} is {length:,}, but this model has learned only {self.learned_positions:,} "
             f"positions. Give {flag} {self.learned_positions} or less: longer text is then cut.",
         )

@@ -17,7 +17,7 @@ def training_flops(
     weights need no gradient, and an adapter's own products are too small to count.
     """
     pattern, inputs, longest = pattern_of(model), lengths["inputs"], lengths.get("targets", 0)
-    encoded, targets = inputs + pattern.global_tokens, longest + lengths.get("target_candidates", 0)
+    encoded, targets = pattern.encoded(inputs), longest + lengths.get("target_candidates", 0)
     with_weights = (targets + lengths.get("mlm_targets", 0)) * model.vocab_size * model.hidden_size
     for name, shape in projections(model).items():
         with_weights += tokens_through(name, encoded, inputs, targets) * math.prod(shape)

@@ -38,7 +38,7 @@ def kept_values(
     model: ModelConfig, inputs: int, targets: int, attention_padding: int = 1
 ) -> dict[str, int]:
     """How many 16-bit numbers the layers keep for one row, under each policy."""
-    encoded = inputs + pattern_of(model).global_tokens
+    encoded = pattern_of(model).encoded(inputs)
     encoder, decoder = model.encoder_layers * encoded, model.decoder_layers * targets
     layer_inputs = model.hidden_size * (encoder + decoder)
     read = model.heads * model.head_size * (encoder + 2 * decoder)

@@ -1,5 +1,6 @@
 """An encoder-decoder of the parts that it is given. Names and shapes are as in parts/."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -164,6 +165,12 @@ class Transformer(nnx.Module):
         self.logit_bias = nnx.Param(jnp.zeros(config.vocab_size)) if config.logit_bias else None
 
     def encode(
+        self, ids_BT: jax.Array, segments_BT: jax.Array, positions_BT: jax.Array, runtime: Runtime
+    ) -> jax.Array:
+        encode = functools.partial(self._encode_rows, runtime=runtime)
+        return self.pattern.over_rows(encode, ids_BT, segments_BT, positions_BT)
+
+    def _encode_rows(
         self, ids_BT: jax.Array, segments_BT: jax.Array, positions_BT: jax.Array, runtime: Runtime
     ) -> jax.Array:
         bias_GHTS = self.encoder.bias_for_rows(ids_BT, runtime)

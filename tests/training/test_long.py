@@ -3,6 +3,7 @@
 import os
 import signal
 
+import jax
 import numpy as np
 import pytest
 
@@ -72,6 +73,27 @@ def test_bart_repeats_its_positions_and_reads_short_documents_as_before(micro, t
     np.testing.assert_array_equal(positions[2:], np.tile(learned, (4, 1))[:200])
     ids = random_ids(300, [64, 9]), random_ids(300, [5, 7])
     np.testing.assert_allclose(our_logits(tmp_path / "long", *ids), our_logits(bart, *ids), 0, 1e-4)
+
+
+def test_bart_reads_past_its_positions_in_chunks_with_no_new_weights(extending, tmp_path, command):
+    bart, tuned = barts.save_small_bart(tmp_path / "bart"), tmp_path / "chunks"
+    ragged = extending[extending.index("--data") + 1]
+    start = ["finetune", "--init-from", bart, "--data", ragged, "--gin.Model.chunk_size=32"]
+    start += ["--input-length", 400, "--batch-size", 8, "--steps", 2, "--eval-every", 0]
+    assert "chunks of 32, which overlap by 8" in command(*start, "--workdir", tuned).err
+    shapes = [jax.tree.map(np.shape, weights_at(name)) for name in (bart, tuned)]
+    assert shapes[0] == shapes[1]
+
+    text = documents(1, sentences=(9, 10))[0]
+    summarizer = Summarizer(tuned, max_length=4)
+    (result,) = summarizer.results([text])
+    assert 64 < result.read_tokens == result.input_tokens < 400
+    whole, other_end = summarizer.log_likelihood([text, f"{text[:-30]}."], ["A cat."] * 2)
+    assert whole != other_end
+    refusal = command("export", "--checkpoint", tuned, "--out", tmp_path / "out", status=2).err
+    assert "Model.chunk_size = 32" in refusal
+    longer = [*start, "--workdir", tmp_path / "other", "--target-length", 65]
+    assert "learned only 64 positions" in command(*longer, status=2).err
 
 
 @pytest.mark.slow

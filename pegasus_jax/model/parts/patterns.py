@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pegasus_jax.errors import require
 from pegasus_jax.model.config import ModelConfig
@@ -15,6 +16,8 @@ from pegasus_jax.model.runtime import Runtime
 
 # From queries, keys and values to what the queries read.
 Attend = Callable[[jax.Array, jax.Array, jax.Array, Runtime], jax.Array]
+# From rows of ids, segments and positions to the encoder's states.
+Encode = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 def masked(mask: Mask, bias_GHTS: jax.Array | None = None) -> Attend:
@@ -32,10 +35,20 @@ class Pattern:
     # Whether its cost grows only as the length does. A row then holds one document.
     is_local = False
 
+    def __post_init__(self) -> None:
+        require(
+            self.is_local or not (self.config.block_size or self.config.chunk_size),
+            f"The family {self.config.family} has neither blocks nor chunks. Leave out --model.",
+        )
+
     @property
     def global_tokens(self) -> int:
         """Learned ones, which stand before each row's own."""
         return 0
+
+    def encoded(self, length: int) -> int:
+        """How many tokens go through the encoder for a row of this length."""
+        return self.global_tokens + length
 
     def attentions(self, length: int) -> list[tuple[int, int]]:
         """The queries and the keys of each kind of attention that a row of this length needs."""
@@ -44,6 +57,11 @@ class Pattern:
     def pairs(self, length: int) -> int:
         """Of a query and a key, in such a row."""
         return length**2
+
+    def over_rows(
+        self, encode: Encode, ids_BT: jax.Array, segments_BT: jax.Array, positions_BT: jax.Array
+    ) -> jax.Array:
+        return encode(ids_BT, segments_BT, positions_BT)
 
     def in_layer(
         self, index: jax.Array, segments_BT: jax.Array, bias_GHTS: jax.Array | None
@@ -78,6 +96,57 @@ class Blocks(Pattern):
         return functools.partial(_attend_in_blocks, self.config, index, segments_BT)
 
 
+class Chunks(Pattern):
+    """Overlapping chunks are encoded as documents of their own, and only the decoder sees all.
+
+    Each chunk gives the states of its middle. A document's first and last also give its ends.
+    """
+
+    is_local = True
+
+    def __str__(self) -> str:
+        return f"chunks of {self.config.chunk_size}, which overlap by {2 * self._margin}"
+
+    def encoded(self, length: int) -> int:
+        return self._count(length) * min(length, self.config.chunk_size)
+
+    def attentions(self, length: int) -> list[tuple[int, int]]:
+        return super().attentions(min(length, self.config.chunk_size))
+
+    def pairs(self, length: int) -> int:
+        return self.encoded(length) * min(length, self.config.chunk_size)
+
+    def over_rows(
+        self, encode: Encode, ids_BT: jax.Array, segments_BT: jax.Array, positions_BT: jax.Array
+    ) -> jax.Array:
+        (rows, length), size, margin = ids_BT.shape, self.config.chunk_size, self._margin
+        if (count := self._count(length)) == 1:
+            return encode(ids_BT, segments_BT, positions_BT)
+        stride = size - 2 * margin
+        places_NC = stride * np.arange(count)[:, None] + np.arange(size)
+        ids_BNC, real_BNC = (
+            x_BT.at[:, places_NC].get(mode="fill", fill_value=0) for x_BT in (ids_BT, segments_BT)
+        )
+        chunks = (x.reshape(-1, size) for x in (ids_BNC, real_BNC, real_BNC * jnp.arange(size)))
+        x_BNCD = encode(*chunks).reshape(rows, count, size, -1)
+
+        # Slices, since the gradient of a gather is a scatter, which is slow on a TPU.
+        starts, middles, ends = jnp.split(x_BNCD, [margin, size - margin], axis=2)
+        # A chunk that adds no token to the one before it exists only because the row is long.
+        adds_tokens = real_BNC[:, 1:, 2 * margin, None, None] > 0
+        earlier = jnp.pad(ends[:, :-1], ((0, 0), (0, 0), (0, stride - margin), (0, 0)))
+        later = jax.lax.collapse(jnp.where(adds_tokens, middles[:, 1:], earlier), 1, 3)
+        return jnp.concatenate([starts[:, 0], middles[:, 0], later, ends[:, -1]], 1)[:, :length]
+
+    @property
+    def _margin(self) -> int:
+        return self.config.chunk_size // 8
+
+    def _count(self, length: int) -> int:
+        size = self.config.chunk_size
+        return 1 + max(-(-(length - size) // (size - 2 * self._margin)), 0)
+
+
 def always_blocks(config: ModelConfig) -> Blocks:
     require(
         config.block_size > 0,
@@ -86,8 +155,8 @@ def always_blocks(config: ModelConfig) -> Blocks:
     return Blocks(config)
 
 
-def whole_unless_blocks(config: ModelConfig) -> Pattern:
-    return (Blocks if config.block_size else Pattern)(config)
+def whole_unless_divided(config: ModelConfig) -> Pattern:
+    return (Blocks if config.block_size else Chunks if config.chunk_size else Pattern)(config)
 
 
 def _attend_in_blocks(
