@@ -289,8 +289,10 @@ def _batch_arguments(options: Options) -> list[str]:
         "checkpoint": model if is_hub_name(model) else as_path(model),
         "out": as_path(options.out),
         "keep": ",".join(options.keep),
+        "group-by": options.group_by,
         "n-best": options.n_best,
         "batch-size": options.batch_size,
     }
     given = [f"--{name}={value}" for name, value in values.items() if value]
-    return [*given, *["--json"] * options.json, *(str(as_path(each)) for each in options.files)]
+    given += [f"--{name}" for name in ("together", "json") if getattr(options, name)]
+    return [*given, *(str(as_path(each)) for each in options.files)]

@@ -1,5 +1,6 @@
 """What --dry-run prints, and what it refuses."""
 
+import argparse
 import os
 import socket
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 
 from pegasus_jax.cli import flags
 from pegasus_jax.cli.main import build_parser
+from pegasus_jax.cli.summary_commands import add_summarize_flags
 from pegasus_jax.config import parsing
 from tests.tpu.gke.pods import (
     AWKWARD,
@@ -135,6 +137,18 @@ def test_a_batch_job_gets_its_files_and_flags(dry_run):
     options, config = settings_of(manifest)
     assert (options.files, options.out) == (["gs://bucket/in"], "gs://bucket/o.jsonl")
     assert (options.keep, config.decoding.beam_size) == (["id"], 3)
+
+
+def test_no_flag_of_a_batch_job_is_lost_on_its_way(dry_run):
+    flags = "--keep", "id", "--n-best", 2, "--batch-size", 3, "--json"
+    arrived = [
+        settings_of(dry_run(*flags, *grouping, stage="summarize").json)[0]
+        for grouping in (["--together"], ["--group-by", "story"])
+    ]
+    add_summarize_flags(parser := argparse.ArgumentParser())
+    usual = vars(parser.parse_args(["--checkpoint", "none"]))
+    lost = {name for name in usual if all(vars(each)[name] == usual[name] for each in arrived)}
+    assert {name for name in lost if "." not in name} == {"mesh", "gin_file"}  # Go as bindings.
 
 
 def test_modules_and_shipped_files_are_there_in_the_pod(dry_run, tmp_path):
