@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pegasus_jax.checkpoints import warm_start
@@ -23,6 +24,7 @@ from pegasus_jax.loading.opening import open_on_all_hosts
 from pegasus_jax.loading.weights import load_weights
 from pegasus_jax.model import cross_entropy
 from pegasus_jax.model.config import ComputeConfig
+from pegasus_jax.model.family import pattern_of
 from pegasus_jax.model.kernels.check import check_kernels
 from pegasus_jax.model.loss import BatchArrays, predicting_states, shares_of_mean, summed_losses
 from pegasus_jax.model.runtime import Runtime
@@ -99,7 +101,7 @@ class Model:
         step = StepConfig(dropout, label_smoothing)
         runtime = self._runtime.with_dropout(step.dropout, key)
         sums = summed_losses(bind(self._about.model, weights), batch, step.label_smoothing, runtime)
-        return shares_of_mean(sums, batch)["targets"]
+        return self._unless_packed(shares_of_mean(sums, batch)["targets"], batch)
 
     def logits(
         self,
@@ -114,7 +116,20 @@ class Model:
         runtime = self._runtime.with_dropout(StepConfig(dropout).dropout, key)
         states = predicting_states(model, batch, runtime)["targets"]
         table, bias = model.output_weights(runtime)
-        return cross_entropy.logits(states, table.astype(runtime.dtype), bias)
+        logits = cross_entropy.logits(states, table.astype(runtime.dtype), bias)
+        return self._unless_packed(logits, batch)
+
+    def _unless_packed(self, result: jax.Array, batch: BatchArrays) -> jax.Array:
+        """Under `jit` nothing can be raised, so there the result and its gradients are NaN."""
+        if not pattern_of(self._about.model).is_local:
+            return result
+        is_packed = batch["input_segments"].max() > 1
+        require(
+            isinstance(is_packed, jax.core.Tracer) or not is_packed,
+            "A model for long documents takes one document in a row. Give a batch that is not "
+            "packed, as its own `batches` are.",
+        )
+        return result * jnp.where(is_packed, jnp.nan, 1)
 
     def save(self, weights: Weights, out: paths.PathLike, *, step: int = 0) -> None:
         """Writes a checkpoint into a new or empty folder, with the last `batches`' lengths."""

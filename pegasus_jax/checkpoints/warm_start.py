@@ -111,7 +111,7 @@ def extended(weights: Weights, source: Checkpoint, model: ModelConfig, seed: int
         source.about.model, encoder_layers=model.encoder_layers, decoder_layers=model.decoder_layers
     )
     if model != theirs:
-        log.info("Converted for long documents: %s.", _differences(theirs, model))
+        log.info("Converted the model: %s.", _differences(theirs, model))
     if model.global_tokens and not theirs.global_tokens:
         vocabulary = source.about.vocabulary
         pieces = np.arange(vocabulary.ids.first_written, vocabulary.size)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pegasus_jax.cli import flags
 from pegasus_jax.cli.flags import Options, Parser, bind
+from pegasus_jax.errors import require
 
 if TYPE_CHECKING:
     from pegasus_jax.checkpoints.checkpoint import Checkpoint
@@ -95,6 +96,7 @@ def open_model(
     checkpoint = open_on_all_hosts(name, run.data.vocab)
     if flag := vars(options)["Data.vocab"]:  # A gin file's may be meant for training.
         hosts.together(lambda: check_vocab(checkpoint, flag))
+    _check_model(options, run, checkpoint)
     run = run.with_defaults(to_use(checkpoint.about, run))
     hosts.together(lambda: checkpoint.about.decoding_with(run.given_decoding()))  # Before the data.
     report_prefix(run.data.prefix)
@@ -109,6 +111,17 @@ def open_model(
         compute=run.compute,
     )
     return checkpoint, run, load_writer
+
+
+def _check_model(options: Options, run: "RunConfig", checkpoint: "Checkpoint") -> None:
+    """A gin file's settings may be meant for training, but a flag's cannot be."""
+    named = {each.partition("=")[0].strip() for each in options.gin_overrides}
+    for name, own in vars(checkpoint.about.model).items():
+        require(
+            (key := f"Model.{name}") not in named or run.given.get(key) == own,
+            f"{key} is {own!r} in {checkpoint.name}, and only `finetune` changes a model. Give the "
+            "setting to that, with --init-from, and with --steps 0 if you like.",
+        )
 
 
 def _began_by_cutting(out: "paths.Path", *, is_batch_job: bool) -> bool:

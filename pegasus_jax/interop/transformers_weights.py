@@ -32,9 +32,14 @@ _FP32_ROUNDING = 1e-4  # How far a sine moves when it is taken of an fp32 angle.
 
 
 def check_limits(model: ModelConfig) -> None:
+    require(
+        not model.chunk_size,
+        "Only pegasus-jax reads in chunks. To export these weights for shorter documents, first "
+        "give them to `finetune --init-from` with --gin.Model.chunk_size=0 --steps 0.",
+    )
     family = family_named(model.family)
     chosen = {ours: able.values() for ours, able in family.transformers.choices.values()}
-    for name, able in {"chunk_size": [0], **chosen, **family.transformers.limits}.items():
+    for name, able in {**chosen, **family.transformers.limits}.items():
         require(
             getattr(model, name) in able,
             f"Transformers has no such model: {family.title} cannot have Model.{name} = "

@@ -36,7 +36,7 @@ from pegasus_jax.interop.transformers_format import (
     facts_to_keep,
     write_config,
 )
-from pegasus_jax.interop.transformers_weights import decoder_digest, write_tensors
+from pegasus_jax.interop.transformers_weights import check_limits, decoder_digest, write_tensors
 from pegasus_jax.interop.weight_files import SAFETENSORS_FILE
 from pegasus_jax.loading.opening import check_vocab, open_checkpoint, open_on_all_hosts
 from pegasus_jax.loading.weights import load_base, load_weights, one_device, with_base_held
@@ -115,6 +115,7 @@ def export_for_ctranslate2(name: paths.PathLike, out: paths.Path, dtype: str) ->
         about.decoder_trained,
         f"{name} was trained by MLM alone, so it has no decoder to serve. Fine-tune it first.",
     )
+    check_limits(about.model)
     check_convertible(about)
     with tempfile.TemporaryDirectory(prefix="pegasus-jax-") as scratch:
         plain, converted = Path(scratch, "plain"), Path(scratch, "converted")

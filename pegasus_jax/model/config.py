@@ -150,8 +150,8 @@ class ModelConfig:
         )
         require(
             not (size and self.block_size),
-            "A model reads in chunks (--model chunks) or in blocks (--model long), but this one "
-            "would do both. Leave out --model to keep the way of --init-from.",
+            "A model reads in chunks (Model.chunk_size) or in blocks (Model.block_size), but this "
+            "one would do both. Leave out the --model or gin file that adds the second.",
         )
 
     @property
@@ -170,10 +170,12 @@ class ModelConfig:
         return min(length, self.learned_positions) if is_limited else length
 
     def check_length(self, flag: str, length: int) -> None:
+        is_input = flag == "--input-length"
+        more = " To read more, fine-tune it with --model chunks." * is_input
         require(
-            self.within_positions(length, is_input=flag == "--input-length") == length,
+            self.within_positions(length, is_input=is_input) == length,
             f"{flag} is {length:,}, but this model has learned only {self.learned_positions:,} "
-            f"positions. Give {flag} {self.learned_positions} or less: longer text is then cut.",
+            f"positions. Give {flag} {self.learned_positions} or less.{more}",
         )
 
 

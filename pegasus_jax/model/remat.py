@@ -1,9 +1,11 @@
 """How much each remat policy keeps for the backward pass, and which one a GPU has room for."""
 
+import math
 from dataclasses import replace
 
 from pegasus_jax.model.config import ModelConfig
 from pegasus_jax.model.family import biases_scores, pattern_of
+from pegasus_jax.model.kernels.plain import SCORES_AT_ONCE
 from pegasus_jax.model.runtime import Runtime
 from pegasus_jax.model.weights import count_parameters, projections, tokens_through
 from pegasus_jax.runtime.sharding import row_shards
@@ -59,6 +61,9 @@ def kept_values(
 
 def scores_held(model: ModelConfig, attention: str, rows: int, inputs: int) -> int:
     """At once, on a TPU, each with its gradient. Splash never holds all of a row's."""
-    is_biased = biases_scores(model)  # The bias is as large as one row's scores.
-    held = is_biased + (rows if attention == "reference" else attention == "plain" or is_biased)
-    return held * model.heads * pattern_of(model).pairs(inputs)
+    pattern, is_biased = pattern_of(model), biases_scores(model)
+    of_a_row = model.heads * pattern.pairs(inputs)
+    # The bias is as large as the scores of one row, or of one chunk of it.
+    of_a_part = model.heads * max(map(math.prod, pattern.attentions(inputs)))
+    plain = min(of_a_row, max(of_a_part, SCORES_AT_ONCE)) * (attention == "plain" or is_biased)
+    return is_biased * of_a_part + (rows * of_a_row if attention == "reference" else plain)

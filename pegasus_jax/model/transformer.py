@@ -1,5 +1,6 @@
 """An encoder-decoder of the parts that it is given. Names and shapes are as in parts/."""
 
+import dataclasses
 import functools
 import math
 import operator
@@ -167,6 +168,7 @@ class Transformer(nnx.Module):
     def encode(
         self, ids_BT: jax.Array, segments_BT: jax.Array, positions_BT: jax.Array, runtime: Runtime
     ) -> jax.Array:
+        runtime = dataclasses.replace(runtime, packed=runtime.packed and not self.pattern.is_local)
         encode = functools.partial(self._encode_rows, runtime=runtime)
         return self.pattern.over_rows(encode, ids_BT, segments_BT, positions_BT)
 

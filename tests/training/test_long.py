@@ -7,9 +7,10 @@ import jax
 import numpy as np
 import pytest
 
-from pegasus_jax import Summarizer
+from pegasus_jax import Model, Summarizer, UserError
 from pegasus_jax.config import parsing
 from pegasus_jax.config.resolve import Site, resolve_run
+from pegasus_jax.data.packing import Example, Layout, pack_all
 from pegasus_jax.decoding.likelihood import batches_by_length
 from pegasus_jax.loading.opening import open_checkpoint
 from pegasus_jax.model.weights import by_name
@@ -38,7 +39,7 @@ def extending(micro, tmp_path_factory):
 
 def test_conversion_keeps_every_weight_and_adds_the_globals(micro, extending, tmp_path, command):
     err = command(*extending, "--workdir", tmp_path / "long", "--steps", 0, "--eval-every", 0).err
-    assert "Converted for long documents" in err
+    assert "Converted the model" in err
     assert "Packing is off" in err
     dense, long = (by_name(weights_at(name)) for name in (micro.pretrained, tmp_path / "long"))
     drawn = np.asarray(long.pop("global_embedding"))
@@ -91,7 +92,16 @@ def test_bart_reads_past_its_positions_in_chunks_with_no_new_weights(extending, 
     whole, other_end = summarizer.log_likelihood([text, f"{text[:-30]}."], ["A cat."] * 2)
     assert whole != other_end
     refusal = command("export", "--checkpoint", tuned, "--out", tmp_path / "out", status=2).err
-    assert "Model.chunk_size = 32" in refusal
+    assert "--gin.Model.chunk_size=0" in refusal
+    dense = ["summarize", "--checkpoint", bart, ragged, "--gin.Model.chunk_size=32"]
+    assert "only `finetune` changes a model" in command(*dense, status=2).err
+
+    model = Model(tuned)
+    weights, examples = model.load_weights(), [Example(np.arange(5, 25), np.arange(5, 8))] * 16
+    packed = next(pack_all(examples, Layout(8, 64, 16, pack=True)))
+    assert np.isnan(jax.jit(model.loss)(weights, packed))
+    with pytest.raises(UserError, match="one document in a row"):
+        model.logits(weights, packed)
     longer = [*start, "--workdir", tmp_path / "other", "--target-length", 65]
     assert "learned only 64 positions" in command(*longer, status=2).err
 

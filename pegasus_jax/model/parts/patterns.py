@@ -177,7 +177,6 @@ def _attend_in_blocks(
     # A scan's layers all have one shape, so the unshifted ones have room for the shift too.
     room = size // 2 * model.stagger_blocks
     blocks, shift = -(-(length + room) // size), layer % 2 * room
-    runtime = dataclasses.replace(runtime, packed=False)
 
     def as_blocks(x_BHTK: jax.Array) -> jax.Array:
         def padded(x: jax.Array, before: int, total: int) -> jax.Array:

@@ -74,7 +74,7 @@ class _Planner:
         self._study, self._home, self.inputs = study, workdir / "stages", Inputs(workdir)
         self._begun = set(paths.names_in(self._home))
         self._stages: dict[str, Stage] = {}  # By name.
-        self._models: dict[Stage, ModelConfig] = {}  # Of those that train.
+        self._runs: dict[Stage, RunConfig] = {}  # Of those that train.
         self._given_sources: set[str] = set()
         self._read_sources = set(study.config.tasks)
         self._checkpoint = functools.cache(open_checkpoint)
@@ -236,9 +236,9 @@ class _Planner:
         splits = (data.train_split, "validation")
         read = [self.inputs.read(data, split, pairs=pairs).digest for split in splits]
         stage = self._stage(kind, title, run, start, read, {})
-        if stage not in self._models:
-            self._models[stage] = self._resolved_model(kind, run, start.model)
-        model = self._models[stage]
+        if stage not in self._runs:
+            self._runs[stage] = self._resolved(kind, run, start.model)
+        model = self._runs[stage].model
         can_write = pairs or start.can_write or run.objective.strategy is not None
         require(
             can_write or model.decoder_layers <= model.encoder_layers,
@@ -248,9 +248,9 @@ class _Planner:
         settings = {"Training.init_from": str(stage.folder), "Data.vocab": None}
         return Start(settings, stage, model=model, can_write=can_write)
 
-    def _resolved_model(
+    def _resolved(
         self, kind: TrainingStage, run: RunConfig, inherited: ModelConfig | None
-    ) -> ModelConfig:
+    ) -> RunConfig:
         """Refuses what training would. What other stages will write cannot be read yet."""
         if inherited:  # It stands in for the checkpoint, so its family's defaults must not win.
             given = {k: x for k, x in run.given.items() if (k, x) != (_FAMILY, inherited.family)}
@@ -259,7 +259,7 @@ class _Planner:
             can_read=lambda path: not paths.as_path(path).is_relative_to(self._home),
             open_checkpoint=self._checkpoint,
         )
-        return resolve_run(kind, run, site).config.model
+        return resolve_run(kind, run, site).config
 
     def _trial(
         self, scopes: list[str], training: Choice, decoding: Choice, models: list[Start]
@@ -267,6 +267,8 @@ class _Planner:
         study, (_, arm, task, _) = self._study.config, scopes
         run = self._for_task([*scopes, "evaluate"], task, training | decoding)
         # Binds what `evaluate` would take from the checkpoint.
+        if (stage := models[0].stage) and stage.kind == "finetune":
+            run = run.with_defaults(_lengths(self._runs[stage]))
         values = dataclasses.asdict(run.decoding)
         values["max_length"] = run.decoding.max_length or run.data.target_length
         if run.decoding.beam_size == 1 and not run.decoding.temperature:
@@ -386,7 +388,10 @@ def _title(*parts: str) -> str:
 
 def _with_lengths_and_decoding(run: RunConfig, decoding: DecodingConfig) -> RunConfig:
     """Binds the settings that a command may take from its checkpoint, except what a model needs."""
-    lengths = {f"Data.{k}_length": run.data.sequence_length[f"{k}s"] for k in ("input", "target")}
     values = section_values("Decoding", decoding)
     free = {key: value for key, value in values.items() if rule(key).inherited != "always"}
-    return run.with_bound(lengths | free)
+    return run.with_bound(_lengths(run) | free)
+
+
+def _lengths(run: RunConfig) -> dict[str, int]:
+    return {f"Data.{k}_length": run.data.sequence_length[f"{k}s"] for k in ("input", "target")}

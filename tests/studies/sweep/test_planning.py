@@ -126,6 +126,14 @@ def test_a_stage_is_checked_with_the_model_that_it_inherits(bench, sources):
             bench.plan(*ONE_ARM, *bindings)
 
 
+def test_a_model_for_long_documents_is_scored_at_the_lengths_that_it_was_trained_at(bench):
+    lines = bench.file.read_text().splitlines(keepends=True)
+    bench.file.write_text("".join(line for line in lines if "_length" not in line))
+    (cell,) = bench.plan(*ONE_ARM, "Model.chunk_size = 64")
+    scored = cell.trials[0][0].tests[0].settings
+    assert (scored["Data.input_length"], scored["Decoding.max_length"]) == (16_384, 256)
+
+
 def test_a_family_brings_its_defaults_to_a_study(bench):
     family = "pretrain/Model.family = 'pegasus_x'", "Model.global_tokens = 4"
     cells = bench.plan(*family, "finetune/Model.family = 'pegasus_x'")
