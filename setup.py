@@ -83,11 +83,13 @@ setup(
         "sentencepiece>=0.2.2,!=0.2.3",  # 0.2.3 needs protobuf 7, and Beam holds it at 6.
         "sentencex==1.0.32",  # Another version could change a stored run's examples.
         "seqio>=0.0.20,<0.0.21",  # A vocabulary overrides its private methods.
+        "simplemma>=2",
         "stopwordsiso>=0.6",
         "tensorboard>=2.22,<2.23",  # Its record writer and its copies of the event protos.
         "tensorflow>=2.22",
         "tensorflow-datasets>=4.9.10,<4.10",  # Its read-only builder.
         "tensorflow-text>=2.22",
+        "text2num>=3.1",
         "tensorstore>=0.1.76",
         "tokenizers>=0.21",
         "tqdm>=4.66",

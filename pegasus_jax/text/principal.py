@@ -14,11 +14,11 @@ from pegasus_jax.text.sentences import split_sentences
 from pegasus_jax.text.vocabulary import Vocabulary
 from pegasus_jax.text.words import split_words
 
-_LONGEST_PASSAGE = 128  # Tokens. Speech and tables may have no full stops.
+LONGEST_PASSAGE = 128  # Tokens. Speech and tables may have no full stops.
 _SATURATION = 4.5  # A word that so many chosen sentences have is worth half as much in another.
 _SPEAKER = re.compile(r".{1,50}?(: |：)")
 _INSTRUCTION = re.compile(r"\w[\w ]{0,40}: ")  # As a task from T5X puts before its documents.
-_PLAIN_QUOTES = str.maketrans("‘’“”", "''\"\"")
+PLAIN_QUOTES = str.maketrans("‘’“”", "''\"\"")
 
 
 class Passage(NamedTuple):
@@ -39,9 +39,9 @@ class Passages:
     ) -> None:
         self._room, self._language = room, language
         sentences = list(_sentences(sources, language))
-        sized = list(_within(min(room, _LONGEST_PASSAGE), sentences, vocabulary))
+        sized = list(within(min(room, LONGEST_PASSAGE), sentences, vocabulary))
         self.all = [passage for passage, _ in sized]
-        self._size_P = np.array([max(size, 1) for _, size in sized])
+        self.size_P = np.array([max(size, 1) for _, size in sized])
         self._source_P = np.array([each.source for each in self.all])
         self._line_P = np.array([each.line for each in self.all])
         speakers = list({each.speaker for each in self.all})
@@ -83,7 +83,7 @@ class Passages:
     def _sizes_in(self, order: np.ndarray) -> np.ndarray:
         """The first of each turn has its speaker's tokens too."""
         opens_a_turn = np.diff(self._line_P[order], prepend=-1) != 0
-        return self._size_P[order] + self._speaker_P[order] * opens_a_turn
+        return self.size_P[order] + self._speaker_P[order] * opens_a_turn
 
     def _chosen(self, kept: Iterator[int]) -> Iterator[int]:
         """Uses only arithmetic that every processor rounds alike."""
@@ -93,7 +93,7 @@ class Passages:
         heard = np.zeros(self._source_P.max() + 1, int)  # Tokens, by source.
         sources = len(np.unique(self._source_P))
         is_free_P, speaker_P, room = np.ones(len(line_P), bool), self._speaker_P.copy(), self._room
-        while (fits_P := is_free_P & ((cost_P := self._size_P + speaker_P) <= room)).any():
+        while (fits_P := is_free_P & ((cost_P := self.size_P + speaker_P) <= room)).any():
             number = next((each for each in kept if fits_P[each]), None)
             if number is None:
                 # Each source gets a sentence, and then half the room is shared out equally.
@@ -106,7 +106,7 @@ class Passages:
                 )
                 wanted_P = next(both for claim in claims if (both := claim & fits_P).any())
                 worth_N = (others_W / (said_W + _SATURATION))[word_N]
-                gain_P = np.bincount(passage_N, worth_N, len(line_P)) / np.sqrt(self._size_P)
+                gain_P = np.bincount(passage_N, worth_N, len(line_P)) / np.sqrt(self.size_P)
                 number = int(np.where(wanted_P, gain_P, -1).argmax())
             yield number
             room -= cost_P[number]
@@ -131,7 +131,7 @@ def _sentences(sources: Sequence[str], language: str) -> Iterator[Passage]:
             line += 1
             for before, text in split_sentences(speech, language):
                 line += "\n" in before and not speaker
-                key = speaker, " ".join(text.casefold().translate(_PLAIN_QUOTES).split())
+                key = speaker, " ".join(text.casefold().translate(PLAIN_QUOTES).split())
                 if key not in seen or (speaker and seen[key] == number):
                     seen[key] = number
                     yield Passage(number, line, speaker, before, text)
@@ -151,7 +151,7 @@ def _turns(source: str) -> list[tuple[str, str]]:
     return [(speaker, "\n".join(speech)) for speaker, speech in turns]
 
 
-def _within(
+def within(
     most: int, passages: Sequence[Passage], vocabulary: Vocabulary
 ) -> Iterator[tuple[Passage, int]]:
     """Each with its number of tokens, and in pieces if it has more than `most`."""
@@ -166,4 +166,4 @@ def _within(
             each._replace(before=" " * bool(gap), text=text)
             for gap, text in re.findall(piece, each.text)
         )
-        yield from _within(most, [first._replace(before=each.before), *rest], vocabulary)
+        yield from within(most, [first._replace(before=each.before), *rest], vocabulary)

@@ -1,0 +1,212 @@
+"""The numbers, dates and names in a summary that its document lacks. This needs no model."""
+
+import functools
+import itertools
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+
+import regex
+import simplemma
+import stopwordsiso
+from simplemma.strategies import DefaultDictionaryFactory
+from simplemma.strategies.dictionaries.dictionary_factory import SUPPORTED_LANGUAGES
+
+from pegasus_jax.metrics.numbers import Number, numbers_in
+from pegasus_jax.text.words import language_code
+
+Span = tuple[int, int]  # Of characters.
+
+_WORD = regex.compile(r"(?:\p{L}\.){2,}|\p{L}[\p{L}\p{M}\d]*")
+_OPENS_A_SENTENCE = regex.compile(r"""(?:^|[.?!:\n•…]|["“‘«(]|\s')[^\p{L}\d,;]*""", regex.REVERSE)
+_NOT_NAMES = frozenset(("i", "mr", "mrs", "ms", "miss", "dr", "prof", "sir", "st", "unk", "ve"))
+_JOINERS = frozenset(("of", "and", "the", "for"))  # Which initials leave out.
+_OF_A_PEOPLE = re.compile(r"(?:ian|ean|an|ese|t?ish|i)s?$")
+_PLACE_ENDINGS = "", "a", "e", "o", "y", "ia", "ea", "ey", "ain", "tain", "land", "tland"
+_CAPITALIZE_NOUNS = "de", "lb"
+
+_MONTHS = "january february march april may june july august september october november december"
+_WEEKDAYS = "monday tuesday wednesday thursday friday saturday sunday"
+_MONTH_OF = {"sept": 9} | {
+    name[:length]: number for number, name in enumerate(_MONTHS.split(), 1) for length in (3, None)
+}
+_IN_FULL = {day[:length]: day for day in _WEEKDAYS.split() for length in (3, 4, 5)}
+_IN_FULL |= {name: _MONTHS.split()[number - 1] for name, number in _MONTH_OF.items()}
+_DATE_IN_DIGITS = re.compile(
+    r"(?<![\d.])(?:\d{4}-(\d\d)-(\d\d)|(\d\d?)[./-](\d\d?)[./-]\d\d(?:\d\d)?)(?!\d)"
+)
+_MONTH = re.compile(rf"(?i)\b(?:{'|'.join(_MONTH_OF)})\b")
+_BY_A_MONTH = re.compile(r"(?i)(?:st|nd|rd|th)?(?: of)?\.? ")
+_NEAR_A_MONTH = 20  # Characters, as in "from 3 to 5 March".
+_DAY = re.compile(r"(?<!\d)\d\d?(?!\d)")
+
+_ROUGHLY = regex.compile(
+    r"(?i)\b(?:about|around|roughly|approximately|some|nearly|almost|over|under|up to|at least"
+    r"|(?:more|less|fewer) than|close to) \p{Sc}? ?",
+    regex.REVERSE,
+)
+_ROUGH_SHARE, _YEARS = Decimal("0.1"), range(1800, 2100)
+_IMPLIED = {"both": 2, "pair": 2, "couple": 2, "twice": 2, "dozen": 12, "decade": 10, "half": 50}
+
+
+def unsupported_facts(summary: str, document: str, language: str = "en") -> list[Span]:
+    known = _Document(document, language_code(language))
+    spans: list[Span] = []
+    for start, end in sorted({*_numbers(summary, known), *_names(summary, known)}):
+        if spans and summary[spans[-1][1] : start] in ("", " ", "-"):  # One name of several words.
+            start, end = spans[-1][0], max(spans.pop()[1], end)
+        spans.append((start, end))
+    return spans
+
+
+class _Document:
+    """Each kind of fact is gathered when a summary first has one."""
+
+    def __init__(self, text: str, language: str) -> None:
+        self.text, self.language = text, language
+
+    @functools.cached_property
+    def words(self) -> set[str]:
+        words = set(map(_folded, set(_WORD.findall(self.text))))
+        months = (_MONTHS.split()[month - 1] for month, _ in _dates_in_digits(self.text))
+        return words | {_IN_FULL.get(word, word) for word in words}.union(months)
+
+    @functools.cached_property
+    def stems(self) -> set[str]:
+        return {stem for word in self.words for stem in _stems(word, self.language)}
+
+    @functools.cached_property
+    def initials(self) -> str:
+        """A capital for each word that begins with one, and a space for any other."""
+        words = (word for word in _WORD.findall(self.text) if word.lower() not in _JOINERS)
+        is_cased = not self.text.islower()
+        return "".join(x[0].upper() if x[0].isupper() or not is_cased else " " for x in words)
+
+    @functools.cached_property
+    def values(self) -> set[Decimal]:
+        stated = (each.values for each in numbers_in(self.text, self.language))
+        implied = (Decimal(value) for word, value in _IMPLIED.items() if word in self.words)
+        return set(itertools.chain(*stated, implied))
+
+    @functools.cached_property
+    def dates(self) -> set[tuple[int, int]]:
+        """Months with their days."""
+        found = set(_dates_in_digits(self.text))
+        for name in _MONTH.finditer(self.text):
+            near = self.text[max(name.start() - _NEAR_A_MONTH, 0) : name.end() + _NEAR_A_MONTH]
+            days = (x for each in numbers_in(near, "en") for x in each.values if x <= 31)
+            found |= {(_MONTH_OF[_folded(name[0])], int(day)) for day in days}
+        return found
+
+
+def _numbers(summary: str, document: _Document) -> Iterator[Span]:
+    dates = list(_DATE_IN_DIGITS.finditer(summary))
+    for date in dates:
+        readings = set(_dates_in_digits(date[0]))
+        if date[0] not in document.text and not readings & document.dates:
+            yield date.span()
+    for number in numbers_in(summary, document.language):
+        text = summary[number.start : number.end]
+        is_of_a_date = len(text) != 4 and any(x.start() <= number.start < x.end() for x in dates)
+        # "One of them" and "at first" count nothing.
+        is_figure = not number.is_spelled or not (number.values <= {0, 1} or text.lower() == "second")
+        if is_figure and not is_of_a_date and not _is_stated(number, summary, document):
+            yield number.start, number.end
+
+
+def _is_stated(number: Number, summary: str, document: _Document) -> bool:
+    if _DAY.fullmatch(summary, number.start, number.end):
+        for name in _MONTH.finditer(summary):
+            between = min(name.end(), number.end), max(name.start(), number.start)
+            if name[0] != "may" and _BY_A_MONTH.fullmatch(summary, *between):
+                return (_MONTH_OF[_folded(name[0])], int(min(number.values))) in document.dates
+    if number.values & document.values:
+        return True
+    rough = [x for x in number.values if not (x == int(x) and int(x) in _YEARS)]
+    return bool(_ROUGHLY.match(summary, 0, number.start)) and any(
+        abs(ours - theirs) <= _ROUGH_SHARE * theirs for ours in rough for theirs in document.values
+    )
+
+
+def _dates_in_digits(text: str) -> Iterator[tuple[int, int]]:
+    """Unless the year comes first, either number may be the month."""
+    for date in _DATE_IN_DIGITS.finditer(text):
+        one, other = (int(each) for each in date.groups() if each)
+        readings = [(one, other)] if date[1] else [(one, other), (other, one)]
+        yield from ((month, day) for month, day in readings if 1 <= month <= 12)
+
+
+def _names(summary: str, document: _Document) -> Iterator[Span]:
+    words, language = list(_WORD.finditer(summary)), document.language
+    # In a headline, as in German, a capital shows nothing.
+    has_small_words = any(len(word[0]) > 3 and word[0].islower() for word in words)
+    capitals_tell = has_small_words and language not in _CAPITALIZE_NOUNS
+
+    def is_name(word: regex.Match[str]) -> bool:
+        text, is_inside = word[0], not _OPENS_A_SENTENCE.match(summary, 0, word.start())
+        if len(text) < 2 or _folded(text) in _NOT_NAMES:
+            return False
+        if not text.islower() and text.lower() != text and is_inside and capitals_tell:
+            return True
+        return (not text.islower() or summary.islower()) and _is_only_a_name(text, language)
+
+    for is_a_name, group in itertools.groupby(words, is_name):
+        run = list(group) if is_a_name else []
+        initials = "".join(word[0][0] for word in run).lower()
+        abbreviated = {
+            at
+            for start, stop in itertools.combinations(range(len(run) + 1), 2)
+            if 1 < stop - start < 6 and _has_initials(document, initials[start:stop])
+            for at in range(start, stop)
+        }
+        lacked = (x for at, x in enumerate(run) if at not in abbreviated)
+        yield from (word.span() for word in lacked if not _is_mentioned(word[0], document))
+
+
+def _has_initials(document: _Document, initials: str) -> bool:
+    spelled = r"\.?".join(map(re.escape, initials.upper()))
+    return initials in document.words and bool(re.search(rf"\b{spelled}\b", document.text))
+
+
+def _is_mentioned(name: str, document: _Document) -> bool:
+    word = _IN_FULL.get(_folded(name), _folded(name))
+    if word in document.words or not document.stems.isdisjoint(_stems(word, document.language)):
+        return True
+    return name.isupper() and word.upper() in document.initials
+
+
+def _stems(word: str, language: str) -> Iterator[str]:
+    """Two forms of a name share one, as a people does with its place, but no two places do."""
+    yield word.removesuffix("s")
+    if language != "en":
+        if language in SUPPORTED_LANGUAGES:
+            yield _folded(simplemma.lemmatize(word.capitalize(), language))
+    elif len(stem := _OF_A_PEOPLE.sub("", word)) > 2 and stem != word:
+        yield from (stem + end for end in _PLACE_ENDINGS)
+
+
+def _is_only_a_name(word: str, language: str) -> bool:
+    """By the dictionary, where its case does not tell."""
+    small, capital = word.lower(), word.capitalize()
+    if language not in SUPPORTED_LANGUAGES or small in stopwordsiso.stopwords(language):
+        return False
+    lemmas = _dictionary(language)
+    if small == word.upper():  # A script without capitals.
+        return False
+    if language in _CAPITALIZE_NOUNS:
+        return small not in lemmas and capital not in lemmas
+    if small not in lemmas or not lemmas[small].islower():
+        return len(word) > 2 and not (word.islower() and not word.isalpha())
+    return word == capital and capital in lemmas
+
+
+@functools.cache
+def _dictionary(language: str) -> Mapping[str, str]:
+    return DefaultDictionaryFactory().get_dictionary(language)
+
+
+def _folded(word: str) -> str:
+    """Without case, accents and full stops."""
+    parts = unicodedata.normalize("NFKD", word.casefold().replace(".", ""))
+    return parts if parts.isascii() else "".join(x for x in parts if not unicodedata.combining(x))
