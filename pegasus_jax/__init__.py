@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 _HOMES = {
+    "Checker": "inference.checker",
     "Model": "own_loop",
     "Preempted": "errors",
     "RunError": "errors",

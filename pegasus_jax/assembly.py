@@ -58,9 +58,14 @@ def _train_to_end(run: Run, rates: starting.Rates, workdir: WorkDirectory, mesh:
 
     # The state, after what needs its memory for a while.
     workdir.verify_best(mesh)
-    candidates = starting.candidates_of(run, workdir, mesh) if run.layout.candidates else None
+    dropped = starting.unsupported_of(run, workdir) if training.drop_unsupported else None
+    left_out, candidates = dropped.keys if dropped else (), None
+    if run.layout.candidates:
+        candidates = starting.candidates_of(run, workdir, mesh, left_out)
     state, resumed, adaptation = starting.first_state(run, workdir, mesh)
-    about = describe(run, resumed, adaptation, first, candidates.digest if candidates else None)
+    files = {"candidates": candidates, "unsupported": dropped}
+    digests = {name: each.digest for name, each in files.items() if each}
+    about = describe(run, resumed, adaptation, first, digests)
     saved = resumed.about.run if resumed else {}
     if resumed and training.is_finished(about.step, saved):
         flag = "--steps" if about.step >= training.steps else "--patience"
@@ -70,7 +75,9 @@ def _train_to_end(run: Run, rates: starting.Rates, workdir: WorkDirectory, mesh:
 
     with contextlib.ExitStack() as stack:
         # The batches, from where the run stands.
-        batches, position = starting.batches_of(run, rates, mesh, saved, cases, candidates)
+        batches, position = starting.batches_of(
+            run, rates, mesh, saved, cases, candidates, left_out
+        )
         stack.callback(batches.close)
         report = loop.StepReport.at_start(about.step, state, position, saved)
         report.is_last = training.is_at_end(about.step, saved)

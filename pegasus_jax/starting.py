@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,9 +21,12 @@ from pegasus_jax.data.seqio.bound import BoundTask, narrowest_mode
 from pegasus_jax.data.stream.prefetch import Prefetcher
 from pegasus_jax.data.stream.stream import Position, Stream
 from pegasus_jax.errors import require
+from pegasus_jax.inference.checker import Checker
+from pegasus_jax.inference.saved_checks import open_checks
 from pegasus_jax.inference.writer import Writer
 from pegasus_jax.loading.opening import open_on_all_hosts
 from pegasus_jax.loading.weights import load_base, load_weights, with_base_held
+from pegasus_jax.metrics.support import SUPPORT
 from pegasus_jax.model.family import pattern_of
 from pegasus_jax.model.flops import training_flops
 from pegasus_jax.model.kernels.check import check_kernels
@@ -39,6 +42,7 @@ from pegasus_jax.training.loop import MetricsRow, StepReport, stop_if_asked
 from pegasus_jax.training.progress import Progress, Stopwatch
 from pegasus_jax.training.saving import Saving
 from pegasus_jax.training.step import TrainState, abstract_state, initial_state, make_train_step
+from pegasus_jax.training.unsupported import Unsupported, write_unsupported
 from pegasus_jax.training.validation import Cases, Validation, Validator, validation_cases
 from pegasus_jax.training.workdir import WorkDirectory
 
@@ -63,6 +67,12 @@ def cases_to_validate(run: Run, resumed: Checkpoint | None, first: Sequence[int]
         cases = hosts.together(lambda: validation_cases(run.tasks, count, known))
     # A resumed run inherits both and cannot change its best metric, but may stop validating.
     gives_patience = training.patience and "Training.patience" in run.config.bound
+    is_only_for_it = not (training.drop_unsupported or run.config.calibration.rank_by == SUPPORT)
+    require(
+        bool(cases or resumed) or not (training.checker and is_only_for_it),
+        "--checker alone checks validation's summaries, and this run has none. Add "
+        "--drop-unsupported, give --validation-data, or leave it out.",
+    )
     require(
         bool(cases) or not (gives_patience or (training.best_metric and not resumed)),
         "--best-metric and --patience go by validation, and this run has none. Give it "
@@ -81,7 +91,21 @@ def check_attention(run: Run, *, validates: bool) -> None:
         check_kernels(config.model, config.compute, *lengths, layout.candidates, packed=packed)
 
 
-def candidates_of(run: Run, workdir: WorkDirectory, mesh: Mesh) -> Candidates:
+def checker_of(run: Run) -> Checker:
+    """Its weights load when it first checks, and go when it does."""
+    config = run.config
+    return Checker(config.training.checker, mesh=config.mesh, compute=config.compute)
+
+
+def unsupported_of(run: Run, workdir: WorkDirectory) -> Unsupported:
+    if not (resumed := workdir.latest()):
+        write_unsupported(run.tasks, checker_of(run), run.given_language, workdir.path)
+    return hosts.together(lambda: Unsupported(workdir.path, resumed))
+
+
+def candidates_of(
+    run: Run, workdir: WorkDirectory, mesh: Mesh, left_out: Collection[str]
+) -> Candidates:
     config, calibration, source = run.config, run.config.calibration, run.source
     if source:  # A run that has saved a step has them all.
         search = candidate_search(calibration, config.decoding, config.data.target_length)
@@ -97,7 +121,9 @@ def candidates_of(run: Run, workdir: WorkDirectory, mesh: Mesh) -> Candidates:
             compute=config.compute,
         )
         dtype = Runtime.resolve(config.compute, mesh).dtype.name
-        write_candidates(source, writer, run.tasks, calibration, dtype, run.given_language, workdir)
+        checker = checker_of(run) if calibration.rank_by == SUPPORT else None
+        given = source, writer, run.tasks, calibration, dtype, run.given_language
+        write_candidates(*given, workdir, checker, left_out)
     vocabulary, resumed = run.tasks[0].vocabulary.resolve(), workdir.latest()
     return hosts.together(lambda: Candidates(workdir.path, calibration, vocabulary, resumed))
 
@@ -175,13 +201,14 @@ def batches_of(
     saved: Mapping[str, Any],
     cases: Cases,
     candidates: Candidates | None,
+    left_out: Collection[str],
 ) -> tuple[Prefetcher, Position]:
     """From where the run saved, and this host's position there."""
     config, layout, reader = run.config, run.layout, hosts.reader_of(mesh)
     own_rows, positions = layout._replace(rows=layout.rows // reader[1]), saved.get("positions")
     kept_out = {case.fingerprint for own in cases.values() for case in own}
     stream = hosts.together(
-        lambda: Stream(rates, own_rows, config.step.seed, reader, positions, kept_out)
+        lambda: Stream(rates, own_rows, config.step.seed, reader, positions, kept_out, left_out)
     )
     position = stream.position()  # Before the prefetcher reads ahead.
     taken, skipped = saved.get("batches", 0), config.training.skip_batches
@@ -199,9 +226,13 @@ def validation_of(run: Run, cases: Cases, saving: Saving, mesh: Mesh) -> Validat
     config, layout, about = run.config, run.layout, saving.describer.about
     at_once = layout._replace(rows=layout.rows // config.step.microbatches)
     has_rouge = run.stage == "finetune" and layout.target_length > 0
-    validator = Validator(
-        cases, about, config.training, config.compute, at_once, mesh, has_rouge=has_rouge
-    )
+    checking = None
+    if config.validates_support:
+        path = saving.workdir.path
+        saved = hosts.together(lambda: open_checks(path, narrowest_mode(run.tasks, path)))
+        checking = functools.partial(checker_of(run).checks, saved=saved)
+    given = cases, about, config.training, config.compute, at_once, mesh
+    validator = Validator(*given, has_rouge=has_rouge, checks=checking)
     return Validation(validator, config.training, saving)
 
 

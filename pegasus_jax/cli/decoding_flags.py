@@ -12,6 +12,7 @@ from pegasus_jax.errors import require
 if TYPE_CHECKING:
     from pegasus_jax.checkpoints.checkpoint import Checkpoint
     from pegasus_jax.config.sections import RunConfig
+    from pegasus_jax.inference.checker import Checker
     from pegasus_jax.inference.writer import Writer
     from pegasus_jax.runtime import paths
 
@@ -22,6 +23,7 @@ def add_decoding(parser: Parser) -> None:
     flags.add_long_documents(parser)
     text = "documents at a time; fewer of those over 1,024 tokens"
     parser.add_argument("--batch-size", type=flags.positive, default=16, metavar="N", help=text)
+    flags.add_check(parser)
     flags.add_mesh(parser)
     flags.add_json(parser)
     _add_settings(parser)
@@ -122,6 +124,20 @@ def _check_model(options: Options, run: "RunConfig", checkpoint: "Checkpoint") -
             f"{key} is {own!r} in {checkpoint.name}, and only `finetune` changes a model. Give the "
             "setting to that, with --init-from, and with --steps 0 if you like.",
         )
+
+
+def open_checker(options: Options, run: "RunConfig | None" = None) -> "Checker | None":
+    if (name := flags.checker_name(options)) is None:
+        return None
+
+    from pegasus_jax.inference.checker import Checker
+    from pegasus_jax.runtime.compilation_cache import keep_compiled_programs
+
+    if run:
+        return Checker(name, mesh=run.mesh, compute=run.compute)
+    checker = Checker(name)
+    keep_compiled_programs()
+    return checker
 
 
 def _began_by_cutting(out: "paths.Path", *, is_batch_job: bool) -> bool:

@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from pegasus_jax.errors import UserError, require
+from pegasus_jax.metrics.support import DEFAULT_CHECKER
 
 Options = argparse.Namespace
 Parser = argparse.ArgumentParser
 
 VOCAB_HELP = "a SentencePiece model or a tokenizer.json, where no checkpoint gives one"
+CHECKER_HELP = f"the T5 that judges support (default: {DEFAULT_CHECKER})"
 CHECKPOINT_HELP = (
     "a work directory (its latest step), WORKDIR/best or one step; or a hub name, a Transformers "
     "folder or a TensorFlow checkpoint"
@@ -112,6 +114,17 @@ def add_objective(parser: Parser) -> None:
     parser.add_argument("--objective", metavar="NAME", help=text)
     text = "the share of sentences to choose, or in span corruption of tokens"
     bind(parser, "--gap-ratio", "Objective.gap_ratio", text, type=float, metavar="R")
+
+
+def add_check(parser: Parser) -> None:
+    text = "have a model check each sentence against its document"
+    parser.add_argument("--check", action="store_true", help=text)
+    parser.add_argument("--checker", metavar="PATH", help=f"implies --check; {CHECKER_HELP}")
+
+
+def checker_name(options: Options) -> str | None:
+    """None if nothing is to be checked."""
+    return DEFAULT_CHECKER if options.check and options.checker is None else options.checker
 
 
 def add_mesh(parser: Parser) -> None:

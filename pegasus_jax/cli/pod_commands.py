@@ -267,7 +267,8 @@ def _load(options: Options, tpu: "Slice", slices: int) -> "Checks":
     given = cargo, flags.gin_inputs(options), options.dry_run
     if stage == "summarize":
         describe = functools.partial(summary_commands.batch_job, options)
-        checks: Checks = BatchChecks(*given, checkpoint=options.checkpoint, describe=describe)
+        models = {"checkpoint": options.checkpoint, "checker": flags.checker_name(options)}
+        checks: Checks = BatchChecks(*given, **models, describe=describe)
     else:
         checks = Checks(*given)
     hardware = checks.config.hardware
@@ -284,9 +285,9 @@ def _batch_arguments(options: Options) -> list[str]:
     from pegasus_jax.interop.folders import is_hub_name
     from pegasus_jax.runtime.paths import as_path
 
-    model = options.checkpoint
+    models = {"checkpoint": options.checkpoint, "checker": flags.checker_name(options)}
     values = {
-        "checkpoint": model if is_hub_name(model) else as_path(model),
+        **{flag: x if is_hub_name(x) else as_path(x) for flag, x in models.items() if x},
         "out": as_path(options.out),
         "keep": ",".join(options.keep),
         "group-by": options.group_by,

@@ -1,10 +1,17 @@
-"""evaluate and score."""
+"""evaluate, score and compare."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from pegasus_jax.cli import console, decoding_flags, flags
-from pegasus_jax.cli.flags import Commands, Options
+from pegasus_jax.cli.flags import Commands, Options, Parser
+from pegasus_jax.errors import require
+
+if TYPE_CHECKING:
+    from pegasus_jax.evaluation.comparison import OwnMetrics
+    from pegasus_jax.evaluation.scores import Predictions
+
+_REFERENCES_HELP = "files that hold the references, joined by `id` or else in order"
 
 
 def add_commands(commands: Commands) -> None:
@@ -28,13 +35,30 @@ def add_commands(commands: Commands) -> None:
     parser = flags.add_command(commands, score)
     text = "rows with `prediction`, `reference` and perhaps `document`; or an evaluation's folder"
     parser.add_argument("file", metavar="FILE", help=text)
+    parser.add_argument("references", nargs="*", metavar="REFERENCES", help=_REFERENCES_HELP)
+    _add_scoring(parser)
+
+    parser = flags.add_command(commands, compare)
+    text = "evaluations' folders, or files as `score` takes them; each is set against the first"
+    parser.add_argument("systems", nargs="+", metavar="PREDICTIONS", help=text)
+    parser.add_argument("--references", default=[], help=_REFERENCES_HELP, **flags.FILES)
+    _add_scoring(parser)
+
+
+def _add_scoring(parser: Parser) -> None:
     text = (
         "an ISO 639 code; any but en keeps every letter (default: the evaluation's; else en, or "
         "und if most of the references' letters are outside a to z)"
     )
     parser.add_argument("--language", metavar="CODE", help=text)
-    for side in ("prediction", "reference"):
-        parser.add_argument(f"--{side}-field", metavar="NAME", help=f"(default: {side})")
+    parser.add_argument("--prediction-field", metavar="NAME", help="(default: prediction)")
+    text = "repeat it for several (default: reference, or a list in `references`)"
+    parser.add_argument("--reference-field", action="append", metavar="NAME", help=text)
+    parser.add_argument("--input-field", metavar="NAME", help="(default: document)")
+    flags.add_check(parser)
+    parser.add_argument("--task", metavar="NAME", help="add this task's own metrics")
+    text = "a .py file or a module that registers the task"
+    parser.add_argument("--module", action="append", default=[], metavar="FILE", help=text)
     flags.add_encoding(parser)
     parser.add_argument("--report", metavar="FILE", help="write an HTML report")
     flags.add_json(parser)
@@ -59,31 +83,111 @@ def evaluate(options: Options) -> None:
         overwrite=options.overwrite,
         allow_trained=options.allow_trained,
         is_language_given="Data.language" in run.bound,
+        checker=decoding_flags.open_checker(options, run),
     )
     _show(scores, as_json=options.json)
 
 
 def score(options: Options) -> None:
     """Score saved predictions against their references."""
-    from pegasus_jax.data.readers import Fields
-    from pegasus_jax.evaluation.scores import score_file
+    from pegasus_jax.evaluation import scores
+
+    write_report, metrics = _report_writer(options, [options.file]), _own_metrics(options)
+    given = _read(options, options.file).with_language(options.language)
+    own = metrics(list(given.rows)) if metrics else {}
+    if checker := decoding_flags.open_checker(options):
+        given = given.checked_by(checker)
+    scored = scores.score(given)
+    source = scored.setup.source if scored.setup else options.file
+    write_report(lambda report: report.render(scored, source, own))
+    _show(scored.scores | ({"task_metrics": own} if own else {}), as_json=options.json)
+
+
+def compare(options: Options) -> None:
+    """Tell whether systems differ in their scores by more than chance."""
+    from pegasus_jax.evaluation import comparison
+
+    write_report, metrics = _report_writer(options, options.systems), _own_metrics(options)
+    given: dict[str, Predictions] = {}
+    for number, name in enumerate(options.systems, 1):
+        given[f"{name} ({number})" if name in given else name] = _read(options, name)
+    checker = decoding_flags.open_checker(options)
+    found = comparison.compare(given, options.language, checker, metrics)
+    write_report(lambda report: report.render_comparison(found))
+    if options.json:
+        console.show_json(found.as_json())
+    else:
+        _show_differences(found.as_json(), list(found.differences[0]))
+
+
+def _read(options: Options, name: str) -> "Predictions":
+    from pegasus_jax.evaluation.prediction_files import Reading
+    from pegasus_jax.evaluation.scores import read_predictions
+
+    reading = Reading(
+        tuple(options.references),
+        options.prediction_field,
+        tuple(options.reference_field or ()),
+        options.input_field,
+        options.encoding,
+    )
+    return read_predictions(name, reading)
+
+
+def _own_metrics(options: Options) -> "OwnMetrics | None":
+    if options.task is None:
+        require(not options.module, "--module is for a task's own metrics. Name it with --task.")
+        return None
+
+    from pegasus_jax.evaluation.task_metrics import metrics_of_task
+
+    return metrics_of_task(options.task, options.module).of_rows
+
+
+def _report_writer(
+    options: Options, inputs: Sequence[str]
+) -> Callable[[Callable[[Any], bytes]], None]:
+    """Refuses a file in the way before anything is scored."""
+    if not options.report:
+        return lambda render: None
+
+    from pegasus_jax.evaluation import report, results
     from pegasus_jax.runtime import paths
     from pegasus_jax.store.guard import require_ours
 
-    if options.report:
-        from pegasus_jax.evaluation import report, results
+    file = paths.as_path(options.report)
+    require_ours(file, results.is_report, "a report by pegasus-jax", "--report")
 
-        file = paths.as_path(options.report)
-        require_ours(file, results.is_report, "a report by pegasus-jax", "--report")
-    names = options.prediction_field or "prediction", options.reference_field or "reference"
-    fields = Fields("scored", *names, encoding=options.encoding)
-    scored = score_file(options.file, options.language, fields)
-    if options.report:
+    def write(render: Callable[[Any], bytes]) -> None:
         paths.make_folder(file.parent)
-        source = scored.setup.source if scored.setup else options.file
-        mode = paths.narrowest_mode(paths.expand([options.file]), file.parent)
-        paths.write_bytes(file, report.render(scored, source), mode=mode)
-    _show(scored.scores, as_json=options.json)
+        mode = paths.narrowest_mode(paths.expand([*inputs, *options.references]), file.parent)
+        paths.write_bytes(file, render(report), mode=mode)
+
+    return write
+
+
+def _show_differences(found: Mapping[str, Any], names: Sequence[str]) -> None:
+    from pegasus_jax.metrics.intervals import p_text
+
+    first, *others = found["systems"]
+    for system in others:
+        console.show(f"{system} against {first}\n")
+        table = [["", "first", "this", "difference", "95% interval", "p"]]
+        for name in names:
+            means, own = found[name]["scores"], found[name]["against_first"][system]
+            ends = " to ".join(f"{end:+.2f}" for end in own["interval"] or ())
+            cells = f"{own['difference']:+.2f}", ends, p_text(own["adjusted_p"])
+            table.append([name, *(f"{means[each]:.2f}" for each in (first, system)), *cells])
+        _show_table(table)
+        console.show("")
+    adjusted = f", adjusted for {len(others)} comparisons by Holm's method" * (len(others) > 1)
+    console.show(f"Examples: {found['examples']:,}. p is of a paired t-test{adjusted}.")
+
+
+def _show_table(table: Sequence[Sequence[str]]) -> None:
+    width = max(len(row[0]) for row in table)
+    for name, *cells in table:
+        console.show((name.ljust(width) + "".join(f"  {cell:>14}" for cell in cells)).rstrip())
 
 
 def _show(scores: Mapping[str, Any], *, as_json: bool) -> None:
@@ -110,14 +214,14 @@ def _show(scores: Mapping[str, Any], *, as_json: bool) -> None:
         [name, console.as_text(rest.pop(name)), console.as_text(value)]
         for name, value in references.items()
     ]
+    style += [
+        [name, console.as_text(rest.pop(name))] for name in ("support", "doubtful") if name in rest
+    ]
     own = {f"task: {name}": value for name, value in rest.pop("task_metrics", {}).items()}
     table += [
         [console.printable(name), console.as_text(value)] for name, value in (rest | own).items()
     ]
-    table += [[""], ["", "predictions", "references"], *style]
-    width = max(len(row[0]) for row in table)
-    for name, *cells in table:
-        console.show((name.ljust(width) + "".join(f"  {cell:>14}" for cell in cells)).rstrip())
+    _show_table([*table, [""], ["", "predictions", "references"], *style])
     words = "stemmed" if method["stemming"] else f"not stemmed ({method['language']})"
     split = "" if method["sentences"] == "lines" else "; a text of one line is split"
     console.show(

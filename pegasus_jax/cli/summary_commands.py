@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from pegasus_jax.cli import console, flags
-from pegasus_jax.cli.decoding_flags import add_decoding, open_model
+from pegasus_jax.cli.decoding_flags import add_decoding, open_checker, open_model
 from pegasus_jax.cli.flags import Commands, Options, Parser
 from pegasus_jax.errors import require
 from pegasus_jax.runtime import stop
@@ -57,7 +57,8 @@ def summarize(options: Options) -> None:
 
         from pegasus_jax.inference.batch_job import run_batch_job
 
-        counts = run_batch_job(batch_job(options, run), checkpoint, load_writer)
+        job = batch_job(options, run)
+        counts = run_batch_job(job, checkpoint, load_writer, open_checker(options, run))
     if options.json:
         console.show_json(counts)
 
@@ -71,9 +72,8 @@ def batch_job(options: Options, run: "RunConfig") -> "BatchJob":
     # The field of --group-by comes first, under any name that --keep gives it.
     own = [each for each in options.keep if each.split("=", 1)[-1].strip() == options.group_by]
     keep = (own[:1] or _group_field(options)) + [each for each in options.keep if each not in own]
-    return BatchJob(
-        options.files, _fields(run), out, keep, skips, options.n_best, _grouping(options)
-    )
+    given = options.files, _fields(run), out, keep, skips, options.n_best, _grouping(options)
+    return BatchJob(*given, is_checked=flags.checker_name(options) is not None)
 
 
 def _group_field(options: Options) -> list[str]:
@@ -102,8 +102,10 @@ def _print_summaries(options: Options) -> None:
         "--keep and --skip-bad-rows say what goes into a file. Add --out FILE, or leave them out.",
     )
     _, run, load_writer = open_model(options)
+    checker = open_checker(options, run)
 
     from pegasus_jax.data.readers.reading import KeptFields
+    from pegasus_jax.inference.checked_results import checked_results
     from pegasus_jax.inference.documents import find_sources, read_documents, read_groups
     from pegasus_jax.inference.outputs import for_json
     from pegasus_jax.runtime import hosts
@@ -118,18 +120,23 @@ def _print_summaries(options: Options) -> None:
             yield group
 
     documents = groups(how) if (how := _grouping(options)) else read_documents(sources, fields)
-    for number, result in enumerate(load_writer().results(documents), 1):
+    for number, (result, check) in enumerate(checked_results(load_writer(), checker, documents), 1):
         facts = {"group": for_json(keys.popleft())} if keys else {}
         if options.json:
-            facts |= dataclasses.asdict(result)
+            facts |= dataclasses.asdict(result) | (dataclasses.asdict(check) if check else {})
             if not options.n_best:
                 del facts["n_best"]
             console.show_json(facts)
         elif options.n_best:
-            for each in result.n_best:
-                console.show(f"{number}\t{each.score:.4f}\t{_one_line(each.summary)}")
+            for one in result.n_best:
+                console.show(f"{number}\t{one.score:.4f}\t{_one_line(one.summary)}")
         else:
             console.show(_one_line(result.summary))
+        for each in (
+            (x for x in check.sentences if x.doubtful) if check and not options.json else ()
+        ):
+            console.show(f"  doubtful, support {each.support:.2f}: {_one_line(each.text)}")
+            console.show(f"    the document says: {_one_line(each.evidence) or 'nothing like it'}")
 
 
 def _one_line(summary: str) -> str:

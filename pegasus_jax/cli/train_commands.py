@@ -57,8 +57,11 @@ def add_training_flags(parser: flags.Parser) -> None:
         bind(parser, f"--keep-{stack}-layers", f"Training.keep_{stack}_layers", text, **numbers)
     text = "calibrate: train a fine-tuned model to rank so many of its own summaries, such as 16"
     bind(parser, "--candidates", "Calibration.candidates", text, type=int)
-    text = "the score that ranks them, such as rouge2 or a task's own"
+    text = "the score that ranks them, such as rouge2, support or a task's own"
     bind(parser, "--rank-by", "Calibration.rank_by", text)
+    text = "leave out the pairs whose summary its document does not support"
+    bind(parser, "--drop-unsupported", "Training.drop_unsupported", text, action="store_true")
+    bind(parser, "--checker", "Training.checker", flags.CHECKER_HELP, metavar="PATH")
     text = "also report to wandb, mlflow or one that --module registers"
     bind(parser, "--tracker", "Training.trackers", text, action="extend", nargs=1)
     window = {"type": int, "nargs": 2, "metavar": ("FIRST", "LAST")}

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -46,9 +46,9 @@ def describe(
     resumed: Checkpoint | None,
     adaptation: Adaptation | None,
     first: Iterable[int],
-    candidates: str | None,
+    files: Mapping[str, str],
 ) -> Description:
-    """`candidates` is the digest of those that it ranks."""
+    """`files` has the digests of the candidates that it ranks, and of the pairs that it drops."""
     parent, data, task = resumed or run.source, run.config.data, run.tasks[0]
     origin = list(parent.about.origin) if parent else []
     if not resumed:
@@ -77,7 +77,7 @@ def describe(
         decoding=run.config.decoding,
         decoder_trained=run.layout.target_length > 0 or was_trained,
         origin=origin,
-        run=record | ({"candidates": candidates} if candidates else {}),
+        run=record | dict(files),
         adaptation=adaptation,
         fields=fields_of(run),
         documents=trained_documents(parent, first if run.stage == "finetune" else ()),

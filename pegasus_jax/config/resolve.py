@@ -187,6 +187,11 @@ def _check_stage(stage: TrainingStage, config: RunConfig, tasks: Sequence[BoundT
         "Calibration ranks the summaries of a fine-tuned model. Give --candidates to `finetune`, "
         "with that model as --init-from.",
     )
+    require(
+        stage == "finetune" or not config.checks,
+        "Support is checked only in `finetune`. Leave out --checker, --drop-unsupported and "
+        "--best-metric support.",
+    )
 
 
 def _check_rows(config: RunConfig) -> None:

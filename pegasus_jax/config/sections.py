@@ -9,6 +9,7 @@ from typing import Any, Generic, Literal, TypeVar
 from pegasus_jax.data.config import DataConfig
 from pegasus_jax.data.objectives.config import ObjectiveConfig
 from pegasus_jax.decoding.config import DecodingConfig
+from pegasus_jax.metrics.support import SUPPORT
 from pegasus_jax.model.config import ComputeConfig, LoraConfig, ModelConfig
 from pegasus_jax.model.ranking import CalibrationConfig
 from pegasus_jax.runtime.hardware import HardwareConfig
@@ -63,6 +64,17 @@ class RunConfig:
     @property
     def bound(self) -> Collection[str]:
         return self.given.keys()
+
+    @property
+    def validates_support(self) -> bool:
+        """A checker that nothing else would use is for validation."""
+        training = self.training
+        names = training.best_score.rpartition("/")[2], self.calibration.rank_by
+        return SUPPORT in names or (training.checker is not None and not training.drop_unsupported)
+
+    @property
+    def checks(self) -> bool:
+        return self.validates_support or self.training.drop_unsupported
 
     def values(self) -> dict[str, Any]:
         """Every setting by its gin name, as JSON would give it back."""

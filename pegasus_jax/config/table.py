@@ -70,6 +70,8 @@ RULES = {
     "Training.best_metric":         Rule("fixed",  "resume", "pf",   "pf"),
     "Training.lower_is_better":     Rule("fixed",  "resume", "pf",   "pf"),
     "Training.patience":            Rule("free",   "resume", "pf",   "pf"),
+    "Training.drop_unsupported":    Rule("fixed",  "resume", "f",    "f"),
+    "Training.checker":             Rule("fixed",  "resume", "f",    "f"),
     "Training.trackers":            Rule("free",   "resume", "pf",   ""),
 
     "Optimizer.learning_rate":      Rule("free",   "resume", "pf",   "pf", is_derived=True),

@@ -155,9 +155,10 @@ def _scan(
 
 def _score(name: str, targets: Sequence["Target"]) -> "Scored":
     """Refuses predictions of another test set, before the corpus is read."""
-    from pegasus_jax.evaluation.scores import score_file
+    from pegasus_jax.evaluation.scores import read_predictions, score
 
-    scored, by_number = score_file(name), {target.number: target for target in targets}
+    scored = score(read_predictions(name))
+    by_number = {target.number: target for target in targets}
     are_cut = scored.setup and scored.setup.references == "cut"
     for row in scored.rows:
         target = by_number.get(row.index)

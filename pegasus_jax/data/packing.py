@@ -1,9 +1,12 @@
 """Lays examples into rows, with segment ids and positions."""
 
+import hashlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+
+from pegasus_jax.text.ids import PAD_ID
 
 Batch = dict[str, np.ndarray]
 
@@ -15,6 +18,11 @@ class Example(NamedTuple):
     inputs_cut: bool = False
     targets_cut: bool = False
     inputs_condensed: bool = False
+
+
+def example_key(inputs: np.ndarray, targets: np.ndarray) -> str:
+    sides = (ids[ids != PAD_ID].astype("<i4").tobytes() for ids in (inputs, targets))
+    return hashlib.blake2b(bytes(4).join(sides), digest_size=12).hexdigest()
 
 
 class Layout(NamedTuple):

@@ -14,10 +14,12 @@ from pegasus_jax.errors import require
 from pegasus_jax.evaluation import report, results
 from pegasus_jax.evaluation.cases import Case, data_to_score, load_cases, skipped
 from pegasus_jax.evaluation.results import Prediction, Results, Setup
-from pegasus_jax.evaluation.scores import score_rows
+from pegasus_jax.evaluation.scores import Predictions, score
 from pegasus_jax.evaluation.task_metrics import TaskMetrics
+from pegasus_jax.inference.checker import Checker
 from pegasus_jax.inference.job_folder import HeldWeights
 from pegasus_jax.inference.resuming import summarize_rest
+from pegasus_jax.inference.saved_checks import SavedChecks
 from pegasus_jax.inference.writer import Result, Writer
 from pegasus_jax.metrics import rouge
 from pegasus_jax.runtime import hosts, paths
@@ -38,6 +40,7 @@ def evaluate(
     overwrite: bool = False,
     allow_trained: bool = False,
     is_language_given: bool = False,
+    checker: Checker | None = None,
 ) -> dict[str, Any]:
     """The scores. With `out` it goes on from what that folder holds, and leaves a report there.
 
@@ -109,7 +112,7 @@ def evaluate(
         hosts.from_first(lambda: saved and leases.enter_context(saved.lease.held()))
         return cases, setup, saved
 
-    def score(task: BoundTask, cases: list[Case], setup: Setup, saved: Results | None) -> Any:
+    def finish(task: BoundTask, cases: list[Case], setup: Setup, saved: Results | None) -> Any:
         writer.go_on_from(
             lambda: saved.earlier_origin(checkpoint) if saved and not overwrite else None
         )
@@ -125,13 +128,19 @@ def evaluate(
         rows = _predict(writer, cases, earlier, setup, saved)
         metrics, predictions = TaskMetrics(task, cases), [row.prediction for row in rows]
         outputs = metrics.outputs(predictions, writer.log_likelihood_ids)
-        return hosts.from_first(lambda: _finish(rows, metrics(outputs), setup, saved))
+        given = Predictions(rows, setup.language, setup)
+        if checker:
+            checks = hosts.together(
+                lambda: SavedChecks(saved.path, saved.journal.mode) if saved else None
+            )
+            given = given.checked_by(checker, checks)
+        return hosts.from_first(lambda: _scores(given, metrics(outputs), saved))
 
     with contextlib.ExitStack() as leases:
         # Whatever the data gives cause to refuse is refused before the first task is decoded.
         prepared = {task.name: (task, *prepare(task)) for task in tasks}
         writer = load_writer()
-        scores = {name: score(*parts) for name, parts in prepared.items()}
+        scores = {name: finish(*parts) for name, parts in prepared.items()}
         if held:
             hosts.from_first(held.release)
     return {"tasks": scores} if is_mixture else scores[tasks[0].name]
@@ -181,11 +190,9 @@ def _predict(
     return rows
 
 
-def _finish(
-    rows: Sequence[Prediction], own: dict[str, Any], setup: Setup, saved: Results | None
-) -> dict[str, Any]:
-    scored = score_rows(rows, setup.language, setup)
+def _scores(given: Predictions, own: dict[str, Any], saved: Results | None) -> dict[str, Any]:
+    scored = score(given)
     scores = scored.scores | {"task_metrics": own} if own else scored.scores
-    if saved:
-        saved.finish(scores, report.render(scored, setup.source, own))
+    if saved and given.setup:
+        saved.finish(scores, report.render(scored, given.setup.source, own))
     return scores

@@ -1,33 +1,28 @@
-"""One HTML page that needs nothing else: no script, no font, no request."""
+"""HTML pages that need nothing else: no script, no font, no request."""
 
-import importlib.resources
 import itertools
 import math
 import statistics
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import jinja2
-import regex
+import numpy as np
 
 from pegasus_jax.evaluation import paper, plots
+from pegasus_jax.evaluation.comparison import Comparison
+from pegasus_jax.evaluation.marking import MarkedText, mark_copies, mark_doubts
+from pegasus_jax.evaluation.results import Prediction
 from pegasus_jax.evaluation.scores import Scored
+from pegasus_jax.metrics.facts import unsupported_facts
+from pegasus_jax.metrics.intervals import p_text
 from pegasus_jax.metrics.rouge import ROUGE_TYPES, describe_ignored_letters
-from pegasus_jax.metrics.style import fragments, longest_matches
-from pegasus_jax.text.words import split_words
+from pegasus_jax.metrics.support import SUPPORT
 
-_SHOWN_AT_EACH_END = 4
+_SHOWN_AT_EACH_END, _SHOWN_OF_A_KIND = 4, 10
 _MOST_GROUPS, _SMALLEST_GROUP = 20, 25
 # Documents share this many characters, so that the page stays small enough to send.
 _DOCUMENT_BUDGET, _LEAST_SHOWN, _MOST_SHOWN = 4_000_000, 300, 20_000
-_RUN = regex.compile(r"[\p{L}\p{M}\p{N}]+")
-
-WordSpan = tuple[int, int]
-
-
-class MarkedText(NamedTuple):
-    text: str
-    copied: int = 0  # The words of its fragment.
 
 
 def render(scored: Scored, source: str, task_scores: Mapping[str, Any] | None = None) -> bytes:
@@ -39,12 +34,16 @@ def render(scored: Scored, source: str, task_scores: Mapping[str, Any] | None = 
     if "lead" in scores:
         systems[f"Lead-{scores['lead']['sentences']}"] = scores["lead"]
     best = {"Paper's LARGE, C4": published["PEGASUS-LARGE, C4"]} if published else {}
-    pages = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    template = importlib.resources.files(__package__).joinpath("report.html").read_text("utf-8")
-    page = pages.from_string(template).render(
-        title=task if published else source.rstrip("/").rpartition("/")[2],
+    shown = min(max(_DOCUMENT_BUDGET // len(scored.rows), _LEAST_SHOWN), _MOST_SHOWN)
+    trained = set(setup.trained_on if setup else ())
+    examples: list[dict[str, Any]] = [
+        _example(scored, at, row, shown) | {"is_trained": row.index in trained}
+        for at, row in enumerate(scored.rows)
+    ]
+    doubted = (x for x in examples if x["lacked"] or (x["check"] and x["check"].is_doubtful))
+    return _page(
+        "report.html",
+        title=f"Evaluation on {task if published else source.rstrip('/').rpartition('/')[2]}",
         source=source,
         scores=scores,
         task_scores=task_scores or {},
@@ -57,33 +56,75 @@ def render(scored: Scored, source: str, task_scores: Mapping[str, Any] | None = 
         caveats=paper.caveats(setup, language) if setup and published else [],
         ignored_letters=describe_ignored_letters((row.reference for row in scored.rows), language),
         plots=plots.draw(scored, systems | best),
-        groups=_groups(_ranked_examples(scored)),
+        groups=_groups(sorted(examples, key=lambda example: example["mean"])),
+        doubted=sorted(doubted, key=_doubts)[:_SHOWN_OF_A_KIND],
     )
-    return page.encode(errors="replace")
 
 
-def _ranked_examples(scored: Scored) -> list[dict[str, Any]]:
-    """From worst to best, by the mean of ROUGE-1, -2 and -L."""
-    shown = min(max(_DOCUMENT_BUDGET // len(scored.rows), _LEAST_SHOWN), _MOST_SHOWN)
-    trained = set(scored.setup.trained_on if scored.setup else ())
-    examples: list[dict[str, Any]] = []
-    for at, row in enumerate(scored.rows):
-        prediction, document = [MarkedText(row.prediction)], None
-        if row.document is not None:
-            prediction, document = mark_copies(row.prediction, row.document, shown)
-        f1 = [100 * scored.f1[name][at] for name in ROUGE_TYPES]
-        examples.append(
-            {
-                "row": row,
-                "is_trained": row.index in trained,
-                "f1": f1,
-                "mean": statistics.fmean(f1[:3]),
-                "prediction": prediction,
-                "document": document,
-                "hidden": max(0, len(row.document or "") - shown),
-            }
+def render_comparison(comparison: Comparison) -> bytes:
+    """With the examples on which the last system and the first differ most."""
+    systems, (first, *_, last) = comparison.systems, comparison.values
+    rows = [list(each.rows) for each in systems.values()]
+    gains = {"ROUGE": np.mean([last[name] - first[name] for name in ROUGE_TYPES[:3]], axis=0)}
+    gains |= {SUPPORT: last[SUPPORT] - first[SUPPORT]} if SUPPORT in first else {}
+
+    def examples_at(at: int) -> list[dict[str, Any]]:
+        pairs = zip(systems.values(), rows, strict=True)
+        return [_example(scored, at, own[at], _MOST_SHOWN) for scored, own in pairs]
+
+    parts = [
+        {
+            "title": f"Where {list(systems)[winner]} has the better {name}",
+            "measure": "the difference in " + (name if name == SUPPORT else "mean ROUGE-1, -2, -L"),
+            "examples": [examples_at(at) for at in order[:_SHOWN_OF_A_KIND] if own[at] > 0],
+        }
+        for name, gain in gains.items()
+        for winner, own in ((-1, gain), (0, -gain))
+        if own[(order := np.argsort(-own, kind="stable"))[0]] > 0
+    ]
+    shown = {"result": comparison.as_json(), "names": list(first), "parts": parts}
+    return _page("comparison.html", title="Comparison", p_text=p_text, **shown)
+
+
+def _page(template: str, **values: Any) -> bytes:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(__name__.rpartition(".")[0], "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return pages.get_template(template).render(values).encode(errors="replace")
+
+
+def _example(scored: Scored, at: int, row: Prediction, shown: int) -> dict[str, Any]:
+    """`shown` counts the characters of its document."""
+    check = scored.checked.checks[at] if scored.checked else None
+    prediction, document, lacked = [MarkedText(row.prediction)], None, []
+    if row.document is not None:
+        prediction, document = mark_copies(row.prediction, row.document, shown)
+        lacked = unsupported_facts(
+            row.prediction, row.document, scored.scores["method"]["language"]
         )
-    return sorted(examples, key=lambda example: example["mean"])
+    f1 = [100 * scored.f1[name][at] for name in ROUGE_TYPES]
+    in_spans = sum(len(piece.text) for piece in prediction if piece.copied > 1)
+    return {
+        "row": row,
+        "f1": f1,
+        "mean": statistics.fmean(f1[:3]),
+        "prediction": mark_doubts(prediction, lacked, check) if row.prediction.strip() else [],
+        "document": document,
+        "hidden": max(0, len(row.document or "") - shown),
+        "lacked": len(lacked),
+        "check": check,
+        "copied": 100 * in_spans / max(1, len(row.prediction)),
+    }
+
+
+def _doubts(example: Mapping[str, Any]) -> tuple[bool, float, int]:
+    """The most doubted first. An empty summary has no support, but nothing to read either."""
+    check = example["check"]
+    return not example["prediction"], check.support if check else 0, -example["lacked"]
 
 
 def _groups(examples: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -97,47 +138,3 @@ def _groups(examples: list[dict[str, Any]]) -> list[dict[str, Any]]:
         {"first": start + 1, "last": stop, "examples": examples[start:stop]}
         for start, stop in itertools.pairwise(edges)
     ]
-
-
-def mark_copies(
-    summary: str, document: str, shown: int
-) -> tuple[list[MarkedText], list[MarkedText]]:
-    """The summary, and the document's first `shown` characters with the fragments found there."""
-    words, spans = _locate(summary)
-    found = fragments(longest_matches(words, split_words(document)))
-    in_summary = _pieces(summary, spans, ((each.start, each.length) for each in found))
-    start = document[:shown]
-    start_words, start_spans = _locate(start)
-    nearby = longest_matches(words, start_words)
-    sources = [
-        (nearby[each.start].source, each.length)
-        for each in found
-        if nearby[each.start].length == each.length > 1
-    ]
-    return in_summary, _pieces(start, start_spans, sources)
-
-
-def _locate(text: str) -> tuple[list[str], list[WordSpan]]:
-    """The words as the metrics see them, and where each stands in the text as it was written."""
-    words: list[str] = []
-    spans: list[WordSpan] = []
-    for run in _RUN.finditer(text):
-        inside, at = split_words(run[0]), run.start()
-        words += inside
-        if len(inside) == 1 or sum(map(len, inside)) != len(run[0]):  # Normalizing may resize.
-            spans += [run.span()] * len(inside)
-            continue
-        for word in inside:  # A script without spaces.
-            spans.append((at, at + len(word)))
-            at += len(word)
-    return words, spans
-
-
-def _pieces(text: str, spans: list[WordSpan], runs: Iterable[tuple[int, int]]) -> list[MarkedText]:
-    pieces, at = [], 0
-    for first, length in sorted(runs):
-        start, end = max(at, spans[first][0]), spans[first + length - 1][1]
-        if start < end:
-            pieces += [MarkedText(text[at:start]), MarkedText(text[start:end], length)]
-            at = end
-    return [piece for piece in (*pieces, MarkedText(text[at:])) if piece.text]

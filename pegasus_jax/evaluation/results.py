@@ -8,10 +8,12 @@ from typing import Any
 
 from pegasus_jax.checkpoints.checkpoint import Checkpoint
 from pegasus_jax.errors import require
+from pegasus_jax.inference.saved_checks import CHECKS, SavedChecks, are_checks, key_of
+from pegasus_jax.metrics.support import Checked
 from pegasus_jax.runtime import paths
 from pegasus_jax.runtime.hashing import digest
 from pegasus_jax.store.folder import ResumableFolder, json_bytes
-from pegasus_jax.store.guard import Recognizer, any_file, head
+from pegasus_jax.store.guard import Recognizer, any_file, head, is_replaceable
 from pegasus_jax.store.journal import Journal
 from pegasus_jax.store.migrate import Facts
 from pegasus_jax.store.origin import Origin
@@ -32,6 +34,10 @@ class Prediction:
     prediction: str
     reference: str
     document: str | None
+
+    @property
+    def references(self) -> tuple[str, ...]:
+        return (self.reference,)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +88,18 @@ def read_setup(folder: paths.Path) -> Setup | None:
     return Results(folder).read()
 
 
+def read_checks(folder: paths.Path, rows: Iterable[Prediction]) -> Checked | None:
+    """Those that the finished evaluation scored, if it checked all of these rows."""
+    if not (paths.exists(folder / SCORES) and is_replaceable(folder / SCORES, _are_scores)):
+        return None
+    method = json.loads(paths.read_bytes(folder / SCORES))["method"]
+    if not (checker := method.get("checker")):
+        return None
+    saved, asked = SavedChecks(folder), (checker["digest"], method["language"])
+    found = [saved.get(key_of(*asked, [row.document or ""], row.prediction)) for row in rows]
+    return Checked(**checker, checks=list(filter(None, found))) if all(found) else None
+
+
 def read_predictions(folder: paths.Path) -> list[Prediction] | None:
     """The saved rows, but for a last line that a kill tore. None if it is not as we write it."""
     *lines, last = b"".join(Journal(folder / PREDICTIONS).lines()).split(b"\n")
@@ -120,7 +138,7 @@ class Results(ResumableFolder[Setup]):
         return Setup(**facts)
 
     def files(self, record: Setup | None) -> dict[str, Recognizer]:
-        return {PREDICTIONS: any_file, SCORES: _are_scores, REPORT: is_report}
+        return {PREDICTIONS: any_file, SCORES: _are_scores, REPORT: is_report, CHECKS: are_checks}
 
     def products(self) -> list[paths.Path]:
         return [self.path / SCORES, self.path / REPORT]

@@ -1,65 +1,114 @@
 """Every score of a set of predictions, with a record of how it was computed."""
 
-import contextlib
 import dataclasses
 import itertools
 import logging
 import statistics
 import unicodedata
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from pegasus_jax.data.readers import Fields, Row, read_file
-from pegasus_jax.data.readers.folders import data_files
-from pegasus_jax.data.readers.index import is_pipe
-from pegasus_jax.data.readers.records import good_rows
-from pegasus_jax.errors import UserError, require
+import numpy as np
+
+from pegasus_jax.errors import require
 from pegasus_jax.evaluation import results
+from pegasus_jax.evaluation.prediction_files import Reading, read_rows
 from pegasus_jax.evaluation.results import Prediction, Setup
-from pegasus_jax.metrics import intervals, rouge, style
-from pegasus_jax.metrics.bleu import corpus_bleu
+from pegasus_jax.inference.saved_checks import SavedChecks
+from pegasus_jax.metrics import bleu, intervals, rouge, style
+from pegasus_jax.metrics.support import Checked
 from pegasus_jax.runtime import paths
-from pegasus_jax.runtime.spool import mapped, spooled
+from pegasus_jax.runtime.spool import mapped
 from pegasus_jax.text.sentences import split_sentences
 from pegasus_jax.text.words import language_code
 
+if TYPE_CHECKING:
+    from pegasus_jax.inference.checker import Checker
+
 log = logging.getLogger(__name__)
 
-USUAL_FIELDS = Fields("scored", "prediction", "reference")
 _MOST_LEAD_SENTENCES = 3
 _LEAD_CHARACTERS = 5000  # Bounds the lead of a document without full stops.
 
 
 @dataclasses.dataclass(frozen=True)
+class Predictions:
+    rows: Collection[Prediction]
+    language: str | None = None  # None: as the references suggest.
+    setup: Setup | None = None  # Of the evaluation that made the rows, where that is known.
+    checked: Checked | None = None
+
+    @property
+    def has_documents(self) -> bool:
+        return all(row.document is not None for row in self.rows)
+
+    def with_language(self, given: str | None = None) -> "Predictions":
+        references = (text for row in self.rows for text in row.references)
+        language = language_code(given or self.language or rouge.language_for(references))
+        is_same = language == (self.language or language)  # It decides what the sentences are.
+        return dataclasses.replace(
+            self, language=language, checked=self.checked if is_same else None
+        )
+
+    def checked_by(self, checker: "Checker", saved: SavedChecks | None = None) -> "Predictions":
+        """All hosts must call it."""
+        if self.checked and self.checked.digest == checker.digest:
+            return self
+        require(
+            self.has_documents,
+            "--check needs each row's document. Give it in a field `document`, or name its field "
+            "with --input-field.",
+        )
+        pairs = ((str(row.document), row.prediction) for row in self.rows)
+        checks = checker.checks(pairs, str(self.with_language().language), saved, len(self.rows))
+        return dataclasses.replace(self, checked=Checked(checker.name, checker.digest, [*checks]))
+
+
+@dataclasses.dataclass(frozen=True)
 class Scored:
     rows: Collection[Prediction]
-    setup: Setup | None  # Of the evaluation that made the rows, where that is known.
+    setup: Setup | None
+    checked: Checked | None
     f1: dict[str, list[float]]  # By ROUGE type, for each row.
+    bleu_counts: np.ndarray
+    measures: dict[str, np.ndarray]  # As style.per_example gives them.
     scores: dict[str, Any]  # What --json prints.
 
+    def per_example(self) -> dict[str, np.ndarray]:
+        """For each score, values whose mean it is, and whose spread gives its error."""
+        values = {name: 100 * np.array(own) for name, own in self.f1.items()}
+        values["bleu"] = intervals.pseudo_values(self.bleu_counts, bleu.bleu_of)
+        for name, own in self.measures.items():
+            is_a_mean = (own[:, 1] == 1).all()
+            values[name] = own[:, 0] if is_a_mean else intervals.pseudo_values(own, style.mean_of)
+        return values
 
-def score_rows(
-    rows: Collection[Prediction], language: str | None, setup: Setup | None = None
-) -> Scored:
-    """Copying and the lead baseline are there only if every row has its document."""
+
+def score(given: Predictions) -> Scored:
+    """What needs the documents is there only if every row has its own."""
+    rows, setup, checked = given.rows, given.setup, given.checked
+    language = str(given.with_language().language)
     predictions = mapped(lambda row: row.prediction, rows)
+    wanted = mapped(lambda row: row.references, rows)
     references = mapped(lambda row: row.reference, rows)
-    language = language_code(language or rouge.language_for(references))
-    has_documents = all(row.document is not None for row in rows)
-    sources = mapped(lambda row: row.document, rows) if has_documents else None
-    f1 = rouge.f1_per_example(predictions, references, language)
-    bleu, signature = corpus_bleu(predictions, references, language)
+    sources = mapped(lambda row: row.document, rows) if given.has_documents else None
+    f1 = rouge.f1_per_example(predictions, wanted, language)
+    counts, signature = bleu.counts_per_example(predictions, wanted, language)
+    measures = style.per_example(predictions, sources, language)
+    if checked:
+        measures["support"] = np.array([[100 * each.support, 1] for each in checked.checks])
+        measures["doubtful"] = np.array([[100.0 * x.is_doubtful, 1] for x in checked.checks])
     scores: dict[str, Any] = {
         "examples": len(rows),
         **_means_and_intervals(f1),
-        "bleu": bleu,
-        **style.describe(predictions, sources, language),
+        "bleu": bleu.bleu_of(counts.sum(0)),
+        **{name: style.mean_of(own) for name, own in measures.items()},
         "references": style.describe(references, sources, language),
     }
     if sources:
-        scores["lead"] = _lead_baseline(sources, references, language)
+        scores["lead"] = _lead_baseline(sources, wanted, language)
     if setup:
-        scores |= _trained_on(rows, f1, setup, language)
+        scores |= _trained_on(rows, f1, counts, setup)
     is_split = rouge.splits_a_line(itertools.chain(predictions, references), language)
     scores["method"] = {
         "format": 1,
@@ -78,27 +127,32 @@ def score_rows(
         },
         "bleu": signature,
     }
+    if (most := max(map(len, wanted))) > 1:
+        scores["method"]["references"] = f"the best of up to {most}"
+    if checked:
+        scores["method"]["checker"] = {"name": checked.name, "digest": checked.digest}
     rouge.warn_of_ignored_letters(references, language)
     rouge.warn_of_spelled_tokens(itertools.chain(predictions, references))
-    return Scored(rows, setup, f1, scores)
+    return Scored(rows, setup, checked, f1, counts, measures, scores)
 
 
 def _trained_on(
-    rows: Collection[Prediction], f1: Mapping[str, Sequence[float]], setup: Setup, language: str
+    rows: Collection[Prediction],
+    f1: Mapping[str, Sequence[float]],
+    counts: np.ndarray,
+    setup: Setup,
 ) -> dict[str, Any]:
     """How many rows the checkpoint was fine-tuned on, and the scores of the others."""
     if not setup.trained_on:
         return {"trained_on": 0}
     trained = set(setup.trained_on)
-    others = {at: row for at, row in enumerate(rows) if row.index not in trained}
+    others = [at for at, row in enumerate(rows) if row.index not in trained]
     found: dict[str, Any] = {"trained_on": len(rows) - len(others)}
     if others:
-        predictions = [row.prediction for row in others.values()]
-        references = [row.reference for row in others.values()]
         found["without_trained"] = {
             "examples": len(others),
             **_means_and_intervals({name: [f1[name][at] for at in others] for name in f1}),
-            "bleu": corpus_bleu(predictions, references, language)[0],
+            "bleu": bleu.bleu_of(counts[others].sum(0)),
         }
     return found
 
@@ -110,10 +164,10 @@ def _means_and_intervals(f1: Mapping[str, Sequence[float]]) -> dict[str, Any]:
 
 
 def _lead_baseline(
-    documents: Collection[str], references: Collection[str], language: str
+    documents: Collection[str], references: Collection[Sequence[str]], language: str
 ) -> dict[str, Any]:
     """Each document's first sentences: as many as a reference has on average, up to three."""
-    usual = statistics.fmean(len(split_sentences(text, language)) for text in references)
+    usual = statistics.fmean(len(split_sentences(texts[0], language)) for texts in references)
     count = min(max(1, round(usual)), _MOST_LEAD_SENTENCES)
 
     def lead(document: str) -> str:
@@ -126,18 +180,16 @@ def _lead_baseline(
     return {"sentences": count, **_means_and_intervals(f1)}
 
 
-def score_file(
-    name: paths.PathLike, language: str | None = None, fields: Fields = USUAL_FIELDS
-) -> Scored:
-    """An evaluation's folder, or its predictions.jsonl, is scored as that evaluation was."""
-    path = paths.as_path(name)
+def read_predictions(name: paths.PathLike, reading: Reading | None = None) -> Predictions:
+    """An evaluation's folder, or its predictions.jsonl, is read as that evaluation scored it."""
+    path, reading = paths.as_path(name), reading or Reading()
     folder = path.parent if path.name == results.PREDICTIONS else path
     setup = results.read_setup(folder) if results.SETUP in paths.names_in(folder) else None
-    language = language or (setup.language if setup else None)
-    if setup and fields == USUAL_FIELDS:
+    language = setup.language if setup else None
+    if setup and reading == Reading():
         rows, path = results.read_predictions(folder), folder / results.PREDICTIONS
         if rows and results.digest_rows(rows) == setup.rows:
-            return score_rows(rows, language, setup)
+            return Predictions(rows, language, setup, results.read_checks(folder, rows))
         if rows is not None and len(rows) < setup.examples:
             progress = (
                 f"{path} has {len(rows):,} of its {setup.examples:,} rows. If the evaluation is "
@@ -145,29 +197,8 @@ def score_file(
             )
             require(bool(rows), progress)
             log.warning("%s", progress)
-            return score_rows(rows, language)
+            return Predictions(rows, language)
         log.warning("%s was edited, so it is scored as any other file is.", path)
-    files = data_files(folder / results.PREDICTIONS if setup else name)
-    texts = (row for file in files for row in _read(paths.Path(file), fields))
-    spool = spooled(Prediction(index, *row) for index, row in enumerate(texts))
-    require(bool(spool), f"{name} has no rows. Give it a prediction and a reference in each.")
-    if 0 < (lacking := sum(row.document is None for row in spool)) < len(spool):
-        log.warning(
-            "%d of %d rows have no document, so copying and the lead baseline are left out.",
-            *(lacking, len(spool)),
-        )
-    return score_rows(spool, language)
-
-
-def _read(file: paths.Path, fields: Fields) -> Iterator[tuple[str, str, str | None]]:
-    documents = itertools.chain(_documents(file, fields), itertools.repeat(None))
-    for row, document in zip(good_rows(read_file(file, fields), None), documents, strict=False):
-        yield row.values[0], row.values[1], document
-
-
-def _documents(file: paths.Path, fields: Fields) -> Iterator[str | None]:
-    """The field is optional, so it takes a second reading, which a pipe does not allow."""
-    wanted = Fields("pair", fields.target_field, "document", encoding=fields.encoding)
-    with contextlib.suppress(UserError):  # The first reading has passed, so it lacks the field.
-        for record in () if is_pipe(file) else read_file(file, wanted, warns=False):
-            yield record.values[1] if isinstance(record, Row) else None
+    return Predictions(
+        read_rows(folder / results.PREDICTIONS if setup else name, reading), language
+    )

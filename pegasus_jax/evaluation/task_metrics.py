@@ -1,4 +1,4 @@
-"""The metrics that a SeqIO task brings beside ours, and the ranking of candidates by either."""
+"""The metrics that a SeqIO task brings beside ours."""
 
 import inspect
 import logging
@@ -9,22 +9,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import seqio
 
-from pegasus_jax.data.seqio.bound import BoundTask
-from pegasus_jax.data.seqio.tasks import text_metrics
+from pegasus_jax.data.config import DataConfig
+from pegasus_jax.data.packing import Example
+from pegasus_jax.data.seqio import registry
+from pegasus_jax.data.seqio.bound import BoundTask, TaskSettings
+from pegasus_jax.data.seqio.tasks import takes_documents, text_metrics
 from pegasus_jax.data.seqio.vocabulary import lending
 from pegasus_jax.decoding.likelihood import Pair
-from pegasus_jax.errors import UserError, require, suggest
+from pegasus_jax.errors import UserError, require
 from pegasus_jax.evaluation.cases import Case
-from pegasus_jax.metrics import rouge
+from pegasus_jax.evaluation.results import Prediction
 from pegasus_jax.runtime import paths
 from pegasus_jax.runtime.hashing import digest
-from pegasus_jax.store.origin import Origin
 from pegasus_jax.text.vocabulary import cut_and_end
 
 log = logging.getLogger(__name__)
 
-_USUAL = "rouge1", "rouge2", "rougeL"
-_DIGITS = 9  # Scores that differ by rounding alone are a tie.
+_NO_IDS = Example(np.zeros(0, np.int32), np.zeros(0, np.int32))
 
 
 class Outputs(NamedTuple):
@@ -80,23 +81,44 @@ class TaskMetrics:
         texts = outputs.predictions if self.need_predictions else []
         return self._results(self._cases, texts, outputs)
 
-    def of_one(self, case: Case, prediction: str) -> dict[str, Any]:
-        """The results for one summary, of the metrics that take nothing but texts."""
-        return self._results([case], [prediction], None)
+    def of_texts(self, cases: Sequence[Case], predictions: Sequence[str]) -> dict[str, Any]:
+        """The results of the metrics that take nothing but texts."""
+        return self._results(cases, predictions, None)
+
+    def of_rows(self, rows: Sequence[Prediction]) -> dict[str, Any]:
+        """Likewise, for predictions that were saved."""
+        require(
+            bool(self._of_predictions),
+            f"Task {self._bound.name} has no metric of its own that takes predictions. Leave out "
+            "--task, or name another.",
+        )
+        require(
+            all(row.document is not None for row in rows)
+            or not any(map(takes_documents, self._of_predictions)),
+            f"A metric of {self._bound.name} takes documents. Give each row a field `document`, or "
+            "name its field with --input-field.",
+        )
+        cases = [Case(x.index, _NO_IDS, x.document or "", x.reference, {}, 0) for x in rows]
+        return self.of_texts(cases, [row.prediction for row in rows])
 
     def _results(
         self, cases: Sequence[Case], texts: Sequence[str], scored: Outputs | None
     ) -> dict[str, Any]:
         references = [case.reference for case in cases]
+
+        def run(metric: Callable, *given: Any) -> Any:
+            more = {"documents": [x.document for x in cases]} if takes_documents(metric) else {}
+            return metric(targets, *given, **more)
+
         try:
             with lending(self._bound.vocabulary):
                 targets = self._postprocessed(references, cases, is_target=True)
                 predictions = self._postprocessed(texts, cases, is_target=False)
-                results = [metric(targets, predictions) for metric in self._of_predictions]
+                results = [run(metric, predictions) for metric in self._of_predictions]
                 if scored:
                     aux_values = {"scores": list(scored.prediction_scores)}
-                    results += [each(targets, [*scored.target_scores]) for each in self._of_scores]
-                    results += [each(targets, predictions, aux_values) for each in self._of_both]
+                    results += [run(each, [*scored.target_scores]) for each in self._of_scores]
+                    results += [run(each, predictions, aux_values) for each in self._of_both]
                 found = {name: value for result in results for name, value in result.items()}
         except Exception as error:  # It is the user's code, and may raise anything.
             raise UserError(
@@ -126,40 +148,12 @@ class TaskMetrics:
         ]
 
 
-class Judge:
-    """How good each of a document's candidate summaries is."""
-
-    def __init__(self, task: BoundTask, metric: str | None, language: str) -> None:
-        self._language = language
-        self._task, self._metric, self._own = task, metric, TaskMetrics(task, [])
-        code = self._own.digest if metric and metric not in rouge.ROUGE_TYPES else None
-        settings = {"metric": metric, "language": language, "code": code}
-        self.digest = Origin(settings=settings).digest[:12]  # Of all that decides its scores.
-
-    def __call__(self, case: Case, summaries: Sequence[str]) -> list[float]:
-        if self._metric and self._metric not in rouge.ROUGE_TYPES:
-            return [round(self._own_score(case, summary), _DIGITS) for summary in summaries]
-        references = [case.reference] * len(summaries)
-        f1 = rouge.f1_per_example(summaries, references, self._language)
-        columns = [f1[name] for name in ([self._metric] if self._metric else _USUAL)]
-        return [round(100 * sum(row) / len(row), _DIGITS) for row in zip(*columns, strict=True)]
-
-    def _own_score(self, case: Case, summary: str) -> float:
-        found = self._own.of_one(case, summary)
-        # As in validation, a task's metric with a name of ours goes by another.
-        name = str(self._metric)
-        name = name if name in found else name.removeprefix("task_")
-        require(
-            name in found,
-            f"--rank-by is {self._metric!r}, which task {self._task.name} does not give for a "
-            f"target and a prediction. {suggest(name, [*rouge.ROUGE_TYPES, *found])}",
-        )
-        require(
-            isinstance(found[name], int | float),
-            f"The metric {name} gives no finite number for the summary {summary[:80]!r} of example "
-            f"{case.index} in {self._task.name}. To rank by it, have it give one for every text.",
-        )
-        return float(found[name])
+def metrics_of_task(name: str, modules: Sequence[str]) -> TaskMetrics:
+    """For predictions that were saved. None of the task's data is read."""
+    data = DataConfig(task=name, modules=tuple(modules))
+    task, *others = registry.find_tasks(TaskSettings(data), pairs=True)
+    require(not others, f"{name} is a mixture. Give --task one of its tasks.")
+    return TaskMetrics(task, [])
 
 
 def _plain(value: Any) -> Any:

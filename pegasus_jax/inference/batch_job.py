@@ -13,15 +13,17 @@ from pegasus_jax.data.readers.fields import whole_characters
 from pegasus_jax.data.readers.reading import KeptFields
 from pegasus_jax.errors import require
 from pegasus_jax.inference.archive import Archive, find_files
+from pegasus_jax.inference.checker import Checker
 from pegasus_jax.inference.grouping import Grouping
 from pegasus_jax.inference.job_folder import JobFolder
 from pegasus_jax.inference.outputs import writer_for
 from pegasus_jax.inference.resuming import summarize_rest
 from pegasus_jax.inference.writer import Candidate, Result, Writer
+from pegasus_jax.metrics.support import CheckedSentence
 from pegasus_jax.runtime import hosts, paths
 from pegasus_jax.store.guard import require_outside
 from pegasus_jax.store.origin import Origin
-from pegasus_jax.text.window import Input
+from pegasus_jax.text.window import Document, Input
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,7 @@ class BatchJob:
     skip_bad_rows: bool
     n_best: int | None
     grouping: Grouping | None = None
+    is_checked: bool = False
 
     def __post_init__(self) -> None:
         writer_for(self.out)
@@ -61,6 +64,8 @@ class BatchJob:
         candidate = vars(Candidate("", 0.0, False))
         columns = candidate | {"truncated": False}
         columns |= {"n_best": [candidate]} if self.n_best else {}
+        if self.is_checked:
+            columns |= {"support": 0.0, "sentences": [vars(CheckedSentence("", 0.0, "", False))]}
         return columns | ({"error": ""} if self.skip_bad_rows else {})
 
     def check_out(self) -> None:
@@ -69,11 +74,15 @@ class BatchJob:
 
 
 def run_batch_job(
-    job: BatchJob, checkpoint: Checkpoint, load_writer: Callable[[], Writer]
+    job: BatchJob,
+    checkpoint: Checkpoint,
+    load_writer: Callable[[], Writer],
+    checker: Checker | None = None,
 ) -> dict[str, Any]:
     """All hosts must call it, and only the first reads and writes. Returns the counts."""
     folder = JobFolder(job.out)
     archive: Archive  # The first host's.
+    documents: list[Document] = []  # Of the group that is being summarized.
 
     def read() -> dict[str, Any]:
         nonlocal archive
@@ -88,7 +97,8 @@ def run_batch_job(
         settings |= {"keep": ",".join(job.keep), "input_length": writer.input_length}
         settings |= {"dtype": writer.dtype, **vars(writer.decoding), **writer.rules}
         settings |= {"grouping": vars(job.grouping)} if job.grouping else {}
-        if writer.window.long_documents == "whole" or job.grouping:
+        settings |= {"checker": checker.digest} if checker else {}
+        if writer.window.long_documents == "whole" or job.grouping or checker:
             settings["language"] = writer.window.language  # Which finds the sentences.
         origin = Origin(checkpoint.digest, archive.digest, settings)
         return folder.begin(origin, checkpoint, archive.narrowest_mode(job.out.parent))
@@ -96,11 +106,17 @@ def run_batch_job(
     def ids_from(start: int) -> Iterator[Input]:
         # A bad row goes through as an empty document, and so keeps its number.
         for row, _ in itertools.islice(archive.rows(), start, None):
-            yield writer.document_ids(row.values if isinstance(row, Row) else "")
+            documents.append(row.values if isinstance(row, Row) else "")
+            yield writer.document_ids(documents[-1])
 
     def save(results: list[Result]) -> None:
+        rows = list(map(dataclasses.asdict, results))
+        if checker:
+            pairs = zip(documents[-len(rows) :], (each.summary for each in results), strict=False)
+            checks = checker.checks(pairs, writer.window.language)
+            rows = [row | dataclasses.asdict(x) for row, x in zip(rows, checks, strict=True)]
+        documents.clear()
         if hosts.is_first():
-            rows = map(dataclasses.asdict, results)
             folder.save([{k: x for k, x in row.items() if k in job.own_columns} for row in rows])
 
     def output_rows() -> Iterator[list[Any]]:

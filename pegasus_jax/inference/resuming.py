@@ -2,23 +2,14 @@
 
 import contextlib
 import itertools
-import logging
-import sys
-import time
 from collections.abc import Callable, Iterator
 
-from tqdm import tqdm
-
 from pegasus_jax.decoding.shapes import USUAL_INPUT_ROW, affordable_rows
-from pegasus_jax.errors import Preempted
+from pegasus_jax.inference.countdown import Countdown, heed_a_stop
 from pegasus_jax.inference.writer import MOST_BATCHES, Result, Writer
 from pegasus_jax.runtime import heartbeat, hosts, stop
 from pegasus_jax.store.journal import Journal
 from pegasus_jax.text.window import Input
-
-log = logging.getLogger(__name__)
-
-_LINE_SECONDS = 15
 
 
 def summarize_rest(
@@ -47,12 +38,11 @@ def summarize_rest(
     def after_batch(count: int) -> None:
         progress.add(count)
         heartbeat.beat(done)
-        if any(hosts.gather(stop.requested())):
-            raise Preempted(f"Stopped with {done:,} of {total:,} documents done.")
+        heed_a_stop(f"Stopped with {done:,} of {total:,} documents done.")
 
     heartbeat.beat(done)
     results = writer.stream_ids(inputs(), after_batch)
-    progress = _Countdown(groups[0].start, total)
+    progress = Countdown(groups[0].start, total, "documents")
     try:
         with stop.listening(), contextlib.closing(results), progress.bar:
             for group in groups:
@@ -77,31 +67,3 @@ def fixed_groups(total: int, batch_size: int, input_length: int) -> Iterator[ran
         stop = total if total - stop < batch_size else stop
         yield range(start, stop)
         start, batches = stop, min(2 * batches, most)
-
-
-class _Countdown:
-    """A bar on a terminal, and plain lines elsewhere."""
-
-    def __init__(self, done: int, total: int) -> None:
-        self._done, self._total = done, total
-        self._first: tuple[float, int] | None = None
-        self._line_at = time.monotonic()
-        shown = hosts.is_first() and sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
-        layout = "{n_fmt}/{total_fmt} |{bar}| {desc}"
-        self.bar = tqdm(
-            initial=done, total=total, disable=not shown, leave=False, bar_format=layout
-        )
-
-    def add(self, count: int) -> None:
-        now, self._done = time.monotonic(), self._done + count
-        self.bar.update(count)
-        if not self._first:  # The first batch's time is mostly compiling.
-            self._first = now, self._done
-        elif count:
-            rate = (self._done - self._first[1]) / (now - self._first[0])
-            left = tqdm.format_interval((self._total - self._done) / rate)
-            status = f"{rate:,.1f} a second, {left} left"
-            self.bar.set_description_str(status, refresh=False)
-            if self.bar.disable and now - self._line_at >= _LINE_SECONDS:
-                log.info(f"{self._done:,} of {self._total:,} documents: {status}")
-                self._line_at = now

@@ -10,7 +10,13 @@ from pegasus_jax.inference.writer import Result, Writer
 from pegasus_jax.loading.opening import open_on_all_hosts
 from pegasus_jax.runtime import hosts, paths
 from pegasus_jax.text.ids import END_ID
-from pegasus_jax.text.window import Document, LongDocuments, report_prefix, require_text
+from pegasus_jax.text.window import (
+    Document,
+    LongDocuments,
+    report_prefix,
+    require_list,
+    require_pairs,
+)
 
 
 class Summarizer:
@@ -54,7 +60,7 @@ class Summarizer:
 
         `n_best` and `settings` replace the Summarizer's own for this call.
         """
-        _require_list(documents, "documents")
+        require_list(documents, "documents")
         writer, given = self._writer, _given(settings)
         n_best = writer.n_best if n_best is None else n_best
         shared = {"settings": sorted(given.items()), "n_best": n_best}
@@ -78,18 +84,9 @@ class Summarizer:
 def _encode_pairs(
     writer: Writer, documents: Iterable[Document], summaries: Iterable[str]
 ) -> list[Any]:
-    _require_list(documents, "documents")
-    _require_list(summaries, "summaries")
-    documents, summaries = list(documents), list(summaries)
-    require(
-        len(documents) == len(summaries),
-        f"There are {len(documents):,} documents and {len(summaries):,} summaries. Give a "
-        "summary for each document; to compare several, repeat the document.",
-    )
     pairs, empty = [], [*writer.vocabulary.ids.opening, END_ID]  # No text gives no opening id.
-    for number, (document, summary) in enumerate(zip(documents, summaries, strict=True), 1):
-        inputs = writer.document_ids(document, f"Document {number}")
-        require_text(summary, f"Summary {number}")
+    for number, (document, summary) in enumerate(require_pairs(documents, summaries), 1):
+        inputs = writer.document_ids(document)
         targets = writer.vocabulary.encode(summary.strip())
         require(
             len(targets) < writer.longest_summary,
@@ -104,10 +101,3 @@ def _encode_pairs(
 
 def _given(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
-
-
-def _require_list(texts: Any, kind: str) -> None:
-    require(
-        isinstance(texts, Iterable) and not isinstance(texts, str | bytes | dict),
-        f"A Summarizer takes a list of {kind}. Put a single text in a list.",
-    )

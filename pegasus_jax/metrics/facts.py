@@ -1,10 +1,11 @@
 """The numbers, dates and names in a summary that its document lacks. This needs no model."""
 
+import bisect
 import functools
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
 
 import regex
@@ -20,7 +21,9 @@ Span = tuple[int, int]  # Of characters.
 
 _WORD = regex.compile(r"(?:\p{L}\.){2,}|\p{L}[\p{L}\p{M}\d]*")
 _OPENS_A_SENTENCE = regex.compile(r"""(?:^|[.?!:\n•…]|["“‘«(]|\s')[^\p{L}\d,;]*""", regex.REVERSE)
-_NOT_NAMES = frozenset(("i", "mr", "mrs", "ms", "miss", "dr", "prof", "sir", "st", "unk", "ve"))
+_NOT_NAMES = frozenset(
+    ("i", "mr", "mrs", "ms", "miss", "dr", "prof", "sir", "st", "unk", "lrb", "rrb")
+)
 _JOINERS = frozenset(("of", "and", "the", "for"))  # Which initials leave out.
 _OF_A_PEOPLE = re.compile(r"(?:ian|ean|an|ese|t?ish|i)s?$")
 _PLACE_ENDINGS = "", "a", "e", "o", "y", "ia", "ea", "ey", "ain", "tain", "land", "tland"
@@ -36,7 +39,7 @@ _IN_FULL |= {name: _MONTHS.split()[number - 1] for name, number in _MONTH_OF.ite
 _DATE_IN_DIGITS = re.compile(
     r"(?<![\d.])(?:\d{4}-(\d\d)-(\d\d)|(\d\d?)[./-](\d\d?)[./-]\d\d(?:\d\d)?)(?!\d)"
 )
-_MONTH = re.compile(rf"(?i)\b(?:{'|'.join(_MONTH_OF)})\b")
+_MONTH = re.compile(rf"(?ai)\b(?:{'|'.join(_MONTH_OF)})\b")
 _BY_A_MONTH = re.compile(r"(?i)(?:st|nd|rd|th)?(?: of)?\.? ")
 _NEAR_A_MONTH = 20  # Characters, as in "from 3 to 5 March".
 _DAY = re.compile(r"(?<!\d)\d\d?(?!\d)")
@@ -85,19 +88,25 @@ class _Document:
 
     @functools.cached_property
     def values(self) -> set[Decimal]:
-        stated = (each.values for each in numbers_in(self.text, self.language))
+        stated = (each.values for each in self._numbers)
         implied = (Decimal(value) for word, value in _IMPLIED.items() if word in self.words)
         return set(itertools.chain(*stated, implied))
 
     @functools.cached_property
     def dates(self) -> set[tuple[int, int]]:
         """Months with their days."""
-        found = set(_dates_in_digits(self.text))
-        for name in _MONTH.finditer(self.text):
-            near = self.text[max(name.start() - _NEAR_A_MONTH, 0) : name.end() + _NEAR_A_MONTH]
-            days = (x for each in numbers_in(near, "en") for x in each.values if x <= 31)
-            found |= {(_MONTH_OF[_folded(name[0])], int(day)) for day in days}
+        found, names = set(_dates_in_digits(self.text)), list(_MONTH.finditer(self.text))
+        starts = [name.start() for name in names]
+        for day in (each for each in self._numbers if max(each.values) <= 31):
+            at = bisect.bisect(starts, day.start)
+            near = [x for x in names[max(at - 1, 0) : at + 1] if _gap(day, x) < _NEAR_A_MONTH]
+            months = _months_beside(day, near, self.text) or list(map(_month_of, near))
+            found |= {(month, int(min(day.values))) for month in months}
         return found
+
+    @functools.cached_property
+    def _numbers(self) -> list[Number]:
+        return numbers_in(self.text, self.language)
 
 
 def _numbers(summary: str, document: _Document) -> Iterator[Span]:
@@ -110,23 +119,37 @@ def _numbers(summary: str, document: _Document) -> Iterator[Span]:
         text = summary[number.start : number.end]
         is_of_a_date = len(text) != 4 and any(x.start() <= number.start < x.end() for x in dates)
         # "One of them" and "at first" count nothing.
-        is_figure = not number.is_spelled or not (number.values <= {0, 1} or text.lower() == "second")
+        is_figure = not number.is_spelled or not (
+            number.values <= {0, 1} or text.lower() == "second"
+        )
         if is_figure and not is_of_a_date and not _is_stated(number, summary, document):
             yield number.start, number.end
 
 
 def _is_stated(number: Number, summary: str, document: _Document) -> bool:
-    if _DAY.fullmatch(summary, number.start, number.end):
-        for name in _MONTH.finditer(summary):
-            between = min(name.end(), number.end), max(name.start(), number.start)
-            if name[0] != "may" and _BY_A_MONTH.fullmatch(summary, *between):
-                return (_MONTH_OF[_folded(name[0])], int(min(number.values))) in document.dates
+    is_a_day = _DAY.fullmatch(summary, number.start, number.end)
+    names = (name for name in _MONTH.finditer(summary) if name[0] != "may")
+    if is_a_day and (months := _months_beside(number, names, summary)):
+        return any((month, int(min(number.values))) in document.dates for month in months)
     if number.values & document.values:
         return True
     rough = [x for x in number.values if not (x == int(x) and int(x) in _YEARS)]
     return bool(_ROUGHLY.match(summary, 0, number.start)) and any(
         abs(ours - theirs) <= _ROUGH_SHARE * theirs for ours in rough for theirs in document.values
     )
+
+
+def _months_beside(day: Number, names: Iterable[re.Match[str]], text: str) -> list[int]:
+    beside = ((x, min(x.end(), day.end), max(x.start(), day.start)) for x in names)
+    return [_month_of(name) for name, *gap in beside if _BY_A_MONTH.fullmatch(text, *gap)]
+
+
+def _gap(day: Number, name: re.Match[str]) -> int:
+    return max(name.start() - day.end, day.start - name.end())
+
+
+def _month_of(name: re.Match[str]) -> int:
+    return _MONTH_OF[name[0].lower()]
 
 
 def _dates_in_digits(text: str) -> Iterator[tuple[int, int]]:

@@ -1,7 +1,7 @@
 """How far a mean could move on another sample of the same kind, or with another seed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -66,3 +66,36 @@ def holm(p_values: Sequence[float]) -> list[float]:
     scaled = np.asarray(p_values)[order] * np.arange(len(order), 0, -1)
     adjusted[order] = np.minimum(np.maximum.accumulate(scaled), 1)
     return adjusted.tolist()
+
+
+class Difference(NamedTuple):
+    estimate: Estimate
+    adjusted_p: float | None  # For the other comparisons of the same score.
+
+
+Scores = Mapping[str, np.ndarray]  # By name, and then by seed and example.
+
+
+def paired(pairs: Sequence[tuple[Scores, Scores]]) -> list[dict[str, Difference]]:
+    """What each pair's first system gains on its second, in every score."""
+    found: list[dict[str, Difference]] = [{} for _ in pairs]
+    for name in pairs[0][0] if pairs else ():
+        estimates = [estimate(ours[name] - theirs[name]) for ours, theirs in pairs]
+        adjusted = iter(holm([each.p for each in estimates if each.p is not None]))
+        for own, each in zip(found, estimates, strict=True):
+            own[name] = Difference(each, None if each.p is None else next(adjusted))
+    return found
+
+
+def pseudo_values(counts_NK: np.ndarray, score: Callable[[np.ndarray], float]) -> np.ndarray:
+    """Stand in for the examples' values, where a score is computed from their summed counts.
+
+    Their mean is the score, and its standard error is the jackknife's.
+    """
+    sums_K = counts_NK.sum(0)
+    without_N = np.array([score(sums_K - own) for own in counts_NK])
+    return score(sums_K) + (len(counts_NK) - 1) * (without_N.mean() - without_N)
+
+
+def p_text(value: float | None) -> str:
+    return "" if value is None else "< 0.001" if value < 0.001 else f"{value:.3f}"

@@ -13,7 +13,15 @@ _SPELLED_IN = frozenset(("de", "en", "es", "fr", "it", "nl", "pt"))  # What text
 _ONE = Decimal(1)
 # Powers of ten.
 _SUFFIXES = {"k": 3, "m": 6, "mn": 6, "mln": 6, "mio": 6, "b": 9, "bn": 9, "mrd": 9, "tn": 12}
-_SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12, "万": 4, "亿": 8}
+_SCALES = {
+    "hundred": 2,
+    "thousand": 3,
+    "million": 6,
+    "billion": 9,
+    "trillion": 12,
+    "万": 4,
+    "亿": 8,
+}
 _SCALE = regex.compile(
     rf"(?i)[ \xa0-]?(?:({'|'.join(_SUFFIXES | _SCALES)})(?![a-zß-ÿ])|(\p{{L}}+))"
 )
@@ -57,7 +65,9 @@ def _in_digits(text: str, language: str) -> Iterator[Number]:
             readings = {match[0] if apart == "." else whole} if is_english else {match[0], whole}
         elif apart.endswith(" "):  # It may be a list.
             readings |= set(match[0].split(apart))
-        yield Number(*match.span(), frozenset(Decimal(x.replace(",", ".")) for x in readings))
+        yield Number(
+            match.start(), match.end(), frozenset(Decimal(x.replace(",", ".")) for x in readings)
+        )
 
 
 @dataclasses.dataclass

@@ -7,7 +7,7 @@ import logging
 import re
 import statistics
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import regex
 from nltk.stem import porter
@@ -34,55 +34,69 @@ _SPELLED_TOKENS = {
 }
 
 Words = list[str]
+Reference = str | Sequence[str]  # Or several, of which any would do.
 
 
 def score(
-    predictions: Sequence[str], references: Sequence[str], language: str | None = None
+    predictions: Sequence[str], references: Sequence[Reference], language: str | None = None
 ) -> dict[str, float]:
     """Mean ROUGE-1, -2, -L and -Lsum F1, from 0 to 100.
 
     English is scored as in the paper: stemmed, on the letters a to z and digits. Other
     languages keep every letter and are not stemmed. With no language given it is English, unless
     most of the references' letters are outside a to z. ROUGE-Lsum takes lines as sentences, and
-    splits a text of one line.
+    splits a text of one line. A list in place of a reference holds several, and the best counts.
     """
     _check(predictions, references)
-    language = language or language_for(references)
+    texts = list(each_reference(references))
+    language = language or language_for(texts)
     scores = mean_scores(f1_per_example(predictions, references, language))
-    warn_of_ignored_letters(references, language)
-    warn_of_spelled_tokens([*predictions, *references])
+    warn_of_ignored_letters(texts, language)
+    warn_of_spelled_tokens([*predictions, *texts])
     return scores
 
 
+def alternatives(reference: Reference) -> Sequence[str]:
+    return reference if isinstance(reference, list | tuple) else [reference]  # type: ignore[list-item]
+
+
+def each_reference(references: Iterable[Reference]) -> Iterator[str]:
+    return itertools.chain.from_iterable(map(alternatives, references))
+
+
 def f1_per_example(
-    predictions: Collection[str], references: Collection[str], language: str = "en"
+    predictions: Collection[str], references: Collection[Reference], language: str = "en"
 ) -> dict[str, list[float]]:
     """By ROUGE type, each example's F1 from 0 to 1. An empty prediction has 0."""
     _check(predictions, references)
     any_script = functools.partial(split_words, language=language)
     split = _english_splitter() if is_stemmed(language) else any_script
     ngrams = rouge_scorer.RougeScorer(ROUGE_TYPES[:2], tokenizer=_AlreadySplit())
-    columns: dict[str, list[float]] = {name: [] for name in ROUGE_TYPES}
-    for number, texts in enumerate(zip(references, predictions, strict=True), 1):
+
+    def f1_of(number: int, *texts: str) -> list[float]:
         reference, prediction = map(split, texts)
         require(
             len(reference) * len(prediction) <= MAX_WORD_PAIRS,
             f"Example {number} has {len(prediction):,} words against {len(reference):,}, and the "
             f"limit for their product is {MAX_WORD_PAIRS:,}. Check that both are summaries.",
         )
-        for name, value in ngrams.score(reference, prediction).items():
-            columns[name].append(value.fmeasure)
+        f1 = [value.fmeasure for value in ngrams.score(reference, prediction).values()]
         whole = by_sentence = _lcs_hits(reference, prediction)
         parts = [_sentences(text, language) for text in texts]
         if max(map(len, parts)) > 1:
             by_sentence = _union_lcs_hits(*(list(map(split, each)) for each in parts))
-        for name, count in (("rougeL", whole), ("rougeLsum", by_sentence)):
-            shares = count / max(1, len(prediction)), count / max(1, len(reference))
-            columns[name].append(scoring.fmeasure(*shares))
+        sizes = max(1, len(prediction)), max(1, len(reference))
+        return f1 + [scoring.fmeasure(x / sizes[0], x / sizes[1]) for x in (whole, by_sentence)]
+
+    columns: dict[str, list[float]] = {name: [] for name in ROUGE_TYPES}
+    for number, (wanted, written) in enumerate(zip(references, predictions, strict=True), 1):
+        found = (f1_of(number, each, written) for each in alternatives(wanted))
+        for column, values in zip(columns.values(), zip(*found, strict=True), strict=True):
+            column.append(max(values))
     return columns
 
 
-def _check(predictions: Collection[str], references: Collection[str]) -> None:
+def _check(predictions: Collection[str], references: Collection[Reference]) -> None:
     require(
         not isinstance(predictions, str) and not isinstance(references, str),
         "score() takes lists of texts. Put a single prediction and reference in lists.",
@@ -93,9 +107,10 @@ def _check(predictions: Collection[str], references: Collection[str]) -> None:
         "Give one of each per example.",
     )
     require(len(references) > 0, "There is nothing to score. Give at least one example.")
-    for number, texts in enumerate(zip(references, predictions, strict=True), 1):
+    for number, (wanted, written) in enumerate(zip(references, predictions, strict=True), 1):
         require(
-            all(isinstance(text, str) for text in texts),
+            wanted not in ([], ())
+            and all(isinstance(x, str) for x in (written, *alternatives(wanted))),
             f"Example {number} has a prediction or reference that is not text. Give strings.",
         )
 

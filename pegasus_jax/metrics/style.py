@@ -1,4 +1,4 @@
-"""What summaries are like, whatever their references say: length, repetition and copying."""
+"""What summaries are like, whatever their references say: how long, repetitive and inventive."""
 
 import collections
 import itertools
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pegasus_jax.metrics.facts import unsupported_facts
 from pegasus_jax.text.words import split_words
 
 NOVEL_SIZES = (1, 2, 3, 4)
@@ -15,26 +16,38 @@ NOVEL_SIZES = (1, 2, 3, 4)
 def describe(
     summaries: Collection[str], documents: Iterable[str] | None = None, language: str = "en"
 ) -> dict[str, float]:
-    """`repetition`, `empty` and `novel_*` are percentages. Copying needs the documents."""
-    sums: dict[str, float] = collections.defaultdict(float)
-    ngrams = np.zeros((len(NOVEL_SIZES), 2), int)  # Novel ones, and all.
+    values = per_example(summaries, documents, language)
+    return {name: mean_of(own) for name, own in values.items()}
+
+
+def per_example(
+    summaries: Collection[str], documents: Iterable[str] | None = None, language: str = "en"
+) -> dict[str, np.ndarray]:
+    """A part and its whole for each summary, as `mean_of` takes them.
+
+    `repetition`, `empty`, `novel_*` and `unsupported_facts` are percentages. All but the first two
+    of these need the documents, as do `coverage` and `density`.
+    """
+    found = collections.defaultdict[str, np.ndarray](lambda: np.ones((len(summaries), 2)))
     sources = itertools.repeat(None, len(summaries)) if documents is None else documents
-    for summary, document in zip(summaries, sources, strict=True):
+    for at, (summary, document) in enumerate(zip(summaries, sources, strict=True)):
         words = split_words(summary, language)
-        sums["length"] += len(words)
-        sums["repetition"] += 100 * _repeats_a_trigram(words)
-        sums["empty"] += 100 * (not summary.strip())
+        found["length"][at, 0] = len(words)
+        found["repetition"][at, 0] = 100 * _repeats_a_trigram(words)
+        found["empty"][at, 0] = 100 * (not summary.strip())
         if document is not None:
             matches = longest_matches(words, split_words(document, language))
-            coverage, density = coverage_and_density(matches)
-            sums["coverage"] += coverage
-            sums["density"] += density
-            ngrams += [novel_ngrams(matches, n) for n in NOVEL_SIZES]
-    facts = {name: total / len(summaries) for name, total in sums.items()}
-    if documents is not None:
-        for n, (novel, total) in zip(NOVEL_SIZES, ngrams.tolist(), strict=True):
-            facts[f"novel_{n}grams"] = 100 * novel / max(1, total)
-    return facts
+            found["coverage"][at, 0], found["density"][at, 0] = coverage_and_density(matches)
+            for n in NOVEL_SIZES:
+                found[f"novel_{n}grams"][at] = np.multiply(novel_ngrams(matches, n), (100, 1))
+            lacked = unsupported_facts(summary, document, language)
+            found["unsupported_facts"][at, 0] = 100 * bool(lacked)
+    return dict(found)
+
+
+def mean_of(parts_and_wholes: np.ndarray) -> float:
+    part, whole = parts_and_wholes.reshape(-1, 2).sum(0)
+    return float(part / max(whole, 1))
 
 
 def _repeats_a_trigram(words: list[str]) -> bool:

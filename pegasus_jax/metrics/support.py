@@ -1,10 +1,11 @@
 """What a checker finds in a summary. Imports without JAX."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 DEFAULT_CHECKER = "lytang/MiniCheck-Flan-T5-Large"
+SUPPORT, FACTS = "support", "unsupported_facts"  # The names of two scores.
 DOUBTFUL_BELOW = 0.5
 
 
@@ -28,3 +29,12 @@ class Check:
     @property
     def is_doubtful(self) -> bool:
         return self.support < DOUBTFUL_BELOW
+
+
+@dataclasses.dataclass(frozen=True)
+class Checked:
+    """The checks of a set of summaries, and whose they are."""
+
+    name: str
+    digest: str
+    checks: Sequence[Check]

@@ -45,7 +45,7 @@ class Evidence:
 
     def nearest(self, claim: str) -> Premise:
         """The passages that between them have the most of the claim's words."""
-        chosen, room = [], _NEAREST_TOKENS
+        chosen, room = list[int](), _NEAREST_TOKENS
         for at, _ in self._by_gain(claim, self.everything):
             if (room := room - self._passages.size_P[at]) < 0 and chosen:
                 break

@@ -177,6 +177,31 @@ def require_document(document: Document, name: str) -> None:
     )
 
 
+def require_list(texts: Any, kind: str) -> None:
+    require(
+        isinstance(texts, Iterable) and not isinstance(texts, str | bytes | dict),
+        f"This takes a list of {kind}. Put a single text in a list.",
+    )
+
+
+def require_pairs(
+    documents: Iterable[Document], summaries: Iterable[str]
+) -> list[tuple[Document, str]]:
+    require_list(documents, "documents")
+    require_list(summaries, "summaries")
+    documents, summaries = list(documents), list(summaries)
+    require(
+        len(documents) == len(summaries),
+        f"There are {len(documents):,} documents and {len(summaries):,} summaries. Give a "
+        "summary for each document; to compare several, repeat the document.",
+    )
+    pairs = list(zip(documents, summaries, strict=True))
+    for number, (document, summary) in enumerate(pairs, 1):
+        require_document(document, f"Document {number}")
+        require_text(summary, f"Summary {number}")
+    return pairs
+
+
 def require_text(text: str, name: str) -> None:
     require(isinstance(text, str), f"{name} is {type(text).__name__}, not text. Give strings.")
     try:

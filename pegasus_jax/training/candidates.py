@@ -8,44 +8,39 @@ import itertools
 import json
 import logging
 import statistics
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
 
 from pegasus_jax.checkpoints.checkpoint import Checkpoint
-from pegasus_jax.data.packing import Batch
+from pegasus_jax.data.packing import Batch, example_key
 from pegasus_jax.data.readers.index import heeding_a_stop
 from pegasus_jax.data.seqio.bound import BoundTask, narrowest_mode
 from pegasus_jax.decoding.config import DecodingConfig
 from pegasus_jax.errors import require
-from pegasus_jax.evaluation.cases import Case, collect_cases
-from pegasus_jax.evaluation.task_metrics import Judge
+from pegasus_jax.evaluation.cases import Case
+from pegasus_jax.inference.checker import Checker
 from pegasus_jax.inference.job_folder import JobFolder
 from pegasus_jax.inference.resuming import summarize_rest
+from pegasus_jax.inference.saved_checks import open_checks
 from pegasus_jax.inference.writer import Result, Writer
 from pegasus_jax.metrics import rouge
 from pegasus_jax.model.ranking import CalibrationConfig
 from pegasus_jax.runtime import hosts, paths
 from pegasus_jax.runtime.hashing import digest
 from pegasus_jax.store.origin import Origin
-from pegasus_jax.text.ids import PAD_ID
 from pegasus_jax.text.vocabulary import Vocabulary, cut_and_end
 from pegasus_jax.text.window import Input
 from pegasus_jax.training.config import TrainingConfig
+from pegasus_jax.training.examples import not_repeatable, training_cases
+from pegasus_jax.training.judge import Judge
 from pegasus_jax.training.workdir import WorkDirectory
 
 log = logging.getLogger(__name__)
 
 FILE = "candidates.jsonl"
 _RULES = "min_length", "no_repeat_ngram_size", "repetition_penalty", "force_start", "force_end"
-_PROBES = 64
-_NOT_REPEATABLE = (
-    "gives other examples each time that it is read, so candidates written beforehand would not "
-    "be theirs. To calibrate, register it without its random preprocessors."
-)
 
 
 def check_calibration(
@@ -115,25 +110,42 @@ def write_candidates(
     dtype: str,
     language: str | None,
     workdir: WorkDirectory,
+    checker: Checker | None,
+    left_out: Collection[str],
 ) -> None:
-    """Goes on from where an earlier start ended. All hosts call it, and only the first reads."""
+    """Goes on from where an earlier start ended. All hosts call it, and only the first reads.
+
+    With a `checker` they are ranked by support. `left_out` has the keys of examples to pass over.
+    """
     folder = candidates_folder(workdir.path)
     folder.lease = workdir.lease  # It lies inside what the run holds.
     examples: dict[str, tuple[Case, Judge]] = {}
+    supports: dict[str, list[float]] = {}
 
     def read() -> tuple[str, int]:
         for task in tasks:
-            examples.update(_examples_of(task, config.rank_by, language))
+            own = _examples_of(task, config.rank_by, language, checker.digest if checker else None)
+            examples.update({key: each for key, each in own.items() if key not in left_out})
         return digest([key, case.reference] for key, (case, _) in examples.items()), len(examples)
 
     def ids_from(start: int) -> Iterator[Input]:
         rest = itertools.islice(examples.values(), start, None)
         return (Input(case.example.inputs) for case, _ in rest)  # Cuts were told already.
 
+    def scored(key: str, summaries: list[str]) -> dict[str, Any]:
+        case, judge = examples[key]
+        row: dict[str, Any] = {"example": key, "reference": case.reference, "summaries": summaries}
+        if checker and key not in supports:  # They are checked once all are written.
+            return row
+        return row | {
+            "scores": judge(case, summaries, supports.get(key, ())),
+            "judge": judge.digest,
+        }
+
     def save(results: list[Result]) -> None:
         if hosts.is_first():
             pairs = zip(results, unsaved, strict=False)
-            folder.save([_row(_summaries(result), key, *examples[key]) for result, key in pairs])
+            folder.save([scored(key, _summaries(result)) for result, key in pairs])
 
     def is_current(row: dict[str, Any]) -> bool:
         return row.get("judge") == examples[row["example"]][1].digest
@@ -149,10 +161,22 @@ def write_candidates(
         folder.reopen(lines)
         return folder.begin(origin, source, mode)
 
+    def check(checker: Checker) -> None:
+        saved = hosts.together(lambda: open_checks(workdir.path, folder.journal.mode))
+        rows = hosts.together(lambda: [*folder.saved_rows()] if hosts.is_first() else [])
+        written = [(row["example"], text) for row in rows for text in row["summaries"]]
+        spoken = {key: judge.language for key, (_, judge) in examples.items()}
+        for each in hosts.from_first(lambda: sorted(set(spoken.values()))):
+            own = [pair for pair in written if spoken[pair[0]] == each]
+            pairs = ((examples[key][0].document, text) for key, text in own)
+            found = [x.support for x in checker.checks(pairs, each, saved, len(own))]
+            for (key, _), support in zip(own, found, strict=False):
+                supports.setdefault(key, []).append(support)
+
     def write(file: IO[bytes]) -> None:
         for row in heeding_a_stop(folder.saved_rows()):
             if not is_current(row):
-                row |= _row(row["summaries"], row["example"], *examples[row["example"]])
+                row |= scored(row["example"], row["summaries"])
             file.write(json.dumps(row).encode() + b"\n")
 
     (data, total), writer = hosts.from_first(read), load_writer()
@@ -164,6 +188,8 @@ def write_candidates(
     log.info(f"Writing {config.candidates} candidates each for {total:,} examples; {done:,} done.")
     unsaved = itertools.islice(examples, done, None)
     summarize_rest(writer, ids_from, done, total, save, folder.journal)
+    if checker:
+        check(checker)
     hosts.from_first(lambda: folder.finish(write))
 
 
@@ -196,8 +222,8 @@ class Candidates:
         ids_BNT = batch["target_candidates"].reshape(rows, -1, length)
         opening = np.array(self._vocabulary.ids.opening, np.int32)  # Which empty text is not given.
         for at, pair in enumerate(zip(batch["inputs"], batch["targets"], strict=True)):
-            key = _key(*pair)
-            require(key in self._rows, f"A task of this run {_NOT_REPEATABLE}")
+            key = example_key(*pair)
+            require(key in self._rows, not_repeatable("A task of this run", "calibrate"))
             row = self._rows[key]
             merits_N = self._sign * np.array(row["scores"])
             batch["target_ranks"][at, : len(merits_N)] = 1 + (merits_N > merits_N[:, None]).sum(1)
@@ -224,34 +250,17 @@ class Candidates:
 
 
 def _examples_of(
-    task: BoundTask, metric: str | None, language: str | None
+    task: BoundTask, metric: str | None, language: str | None, checker: str | None
 ) -> dict[str, tuple[Case, Judge]]:
     """The cheap checks come here, before hours of decoding."""
-    split = task.data.train_split
-    cases, _ = collect_cases(task, heeding_a_stop(task.one_pass(split, shuffle=False)))
-    judge = Judge(task, metric, language or rouge.language_for(case.reference for case in cases))
-    found = {_key(case.example.inputs, case.example.targets): (case, judge) for case in cases}
-    # As training reads it, and so with other seeds.
-    with ThreadPoolExecutor(1) as pool, closing(task.feed(0, (0, 1), None, pool, 0)) as feed:
-        again = [feed.take()[1] for _ in range(_PROBES)]
-    require(
-        all(_key(*example[:2]) in found for outcome in again for example in outcome.examples),
-        f"Task {task.name} {_NOT_REPEATABLE}",
-    )
+    found = training_cases(task, "calibrate")
+    cases = list(found.values())
+    language = language or rouge.language_for(case.reference for case in cases)
+    judge = Judge(task, metric, language, checker)
     for case in cases[:1]:
         judge(case, [case.reference])
-    return found
+    return {key: (case, judge) for key, case in found.items()}
 
 
 def _summaries(result: Result) -> list[str]:
     return list(dict.fromkeys(candidate.summary for candidate in result.n_best))
-
-
-def _row(summaries: list[str], key: str, case: Case, judge: Judge) -> dict[str, Any]:
-    scored = {"summaries": summaries, "scores": judge(case, summaries), "judge": judge.digest}
-    return {"example": key, "reference": case.reference, **scored}
-
-
-def _key(inputs: np.ndarray, targets: np.ndarray) -> str:
-    sides = (ids[ids != PAD_ID].astype("<i4").tobytes() for ids in (inputs, targets))
-    return hashlib.blake2b(bytes(4).join(sides), digest_size=12).hexdigest()

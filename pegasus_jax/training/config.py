@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pegasus_jax.errors import require
+from pegasus_jax.metrics.support import FACTS
 
 VALIDATION_PREFIX = "validation_"  # Of its scores, in the metrics.
 
@@ -24,8 +25,10 @@ class TrainingConfig:
     greedy_validation: bool = False  # In place of Decoding's beam or sampling, for speed.
     validation_samples: int = 4  # Summaries of each task to show in TensorBoard.
     best_metric: str | None = None  # None: the mean of ROUGE-1, -2 and -L, or else the loss.
-    lower_is_better: bool | None = None  # None: if the metric's name ends in "loss".
+    lower_is_better: bool | None = None  # None: if the metric is a loss, or unsupported_facts.
     patience: int | None = None  # The validations without improvement that end the run.
+    drop_unsupported: bool = False  # Leaves out pairs whose reference the checker doubts.
+    checker: str | None = None  # None: MiniCheck, if any setting needs one.
     trackers: tuple[str, ...] = ()
     # Those of init_from's layers that a smaller model starts from, counted from 0. (): all.
     keep_encoder_layers: tuple[int, ...] = ()
@@ -80,7 +83,8 @@ class TrainingConfig:
         return (self.best_metric or "").removeprefix(VALIDATION_PREFIX)
 
     def prefers_low(self, metric: str) -> bool:
-        return metric.endswith("loss") if self.lower_is_better is None else self.lower_is_better
+        is_a_fault = metric.endswith("loss") or metric.rpartition("/")[2] == FACTS
+        return is_a_fault if self.lower_is_better is None else self.lower_is_better
 
     def is_out_of_patience(self, streak: Mapping[str, Any]) -> bool:
         return self.patience is not None and streak.get("stale", 0) >= self.patience

@@ -128,6 +128,8 @@ def log_counts(positions: Sequence[Position]) -> None:
         log.info("%s, as read so far: %s.", task, describe_counts(counts))
         if passed := counts["in_validation"]:
             log.info("%d of them were passed over, since validation has their documents.", passed)
+        if passed := counts["unsupported"]:
+            log.info("%d of them were passed over as unsupported.", passed)
         warn_of_doubts(task, counts)  # The sample at the start may have missed a rare one.
 
 

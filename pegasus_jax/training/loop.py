@@ -12,6 +12,7 @@ from pegasus_jax.data.stream.prefetch import DeviceBatch, Prefetcher
 from pegasus_jax.data.stream.stream import Position
 from pegasus_jax.errors import Preempted
 from pegasus_jax.evaluation.cases import Case
+from pegasus_jax.inference.countdown import heed_a_stop
 from pegasus_jax.runtime import hosts, stop
 from pegasus_jax.training.step import Metrics, TrainState
 
@@ -130,8 +131,7 @@ def finish_step(report: StepReport, callbacks: Sequence[Callback]) -> None:
 
 
 def stop_if_asked(where: str = "") -> None:
-    if any(hosts.gather(stop.requested())):  # Not by a vote, which would have to be compiled.
-        raise Preempted(f"Stopped before training{where}.")
+    heed_a_stop(f"Stopped before training{where}.")  # Not by a vote, which must be compiled.
 
 
 def _read(step: int, batch: DeviceBatch, metrics: Metrics) -> StepReport:

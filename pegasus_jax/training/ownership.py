@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pegasus_jax.checkpoints.checkpoint import ABOUT, DESCRIPTION_FILE, STEP_FOLDERS
 from pegasus_jax.checkpoints.saver import foreign_part, step_names
 from pegasus_jax.errors import require
+from pegasus_jax.inference.saved_checks import CHECKS, are_checks
 from pegasus_jax.interop.reading import foreign_model_in
 from pegasus_jax.runtime import hosts, paths
 from pegasus_jax.store.folder import OwnedFolder
@@ -15,6 +16,7 @@ from pegasus_jax.store.lease import Lease, check_lease_file
 from pegasus_jax.store.migrate import Facts
 from pegasus_jax.training.trackers import TrackerId
 
+UNSUPPORTED = "unsupported.jsonl"
 _ADDED_TO = ("tensorboard", "compiled", "cache")  # Under names that no other file has.
 _MANIFEST_START = b'{"format": 1, "entries": {'
 _EVENTS = re.compile(r"events\.out\.tfevents\.\d+\.[0-9a-f]{8}")
@@ -44,6 +46,8 @@ class RunFolder(OwnedFolder[Facts]):
             "config.gin": _are_settings,
             "metrics.jsonl": _are_metrics,
             "changes.log": lambda file: _begins_as(head(file), b"after step "),
+            CHECKS: are_checks,
+            UNSUPPORTED: lambda file: _begins_as(head(file), b'{"example": "'),
         }
 
 

@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -25,6 +25,8 @@ from pegasus_jax.evaluation.task_metrics import Outputs, TaskMetrics
 from pegasus_jax.inference.writer import as_text
 from pegasus_jax.loading.weights import load_weights
 from pegasus_jax.metrics import rouge
+from pegasus_jax.metrics.facts import unsupported_facts
+from pegasus_jax.metrics.support import FACTS, SUPPORT, Check
 from pegasus_jax.model import lora
 from pegasus_jax.model.config import ComputeConfig
 from pegasus_jax.model.family import pattern_of
@@ -33,6 +35,7 @@ from pegasus_jax.runtime import hosts
 from pegasus_jax.runtime.hashing import digest
 from pegasus_jax.store.origin import Origin
 from pegasus_jax.training.config import VALIDATION_PREFIX, TrainingConfig
+from pegasus_jax.training.judge import blended
 from pegasus_jax.training.loop import Ballot, Callback, StepReport, stop_if_asked
 from pegasus_jax.training.saving import Saving
 from pegasus_jax.training.step import Metrics, make_loss_step
@@ -41,12 +44,13 @@ log = logging.getLogger(__name__)
 
 Cases = Mapping[BoundTask, Sequence[Case]]
 Scores = dict[str, float]  # Over all tasks by NAME, and in a mixture for each by TASK/NAME too.
+Checks = Callable[[Iterable[tuple[str, str]], str], Iterable[Check]]  # Of pairs in a language.
 Samples = dict[str, list[tuple[Case, str]]]  # Some cases of each task, with their summaries.
 
 _DECODED_TOGETHER = 32
 _RECORDS_FOR_A_LONG_ONE = 100
 _MOST_READ = 10  # For each record that is wanted, where others turn out to be trained on.
-_OUR_NAMES = ("loss", *rouge.ROUGE_TYPES)
+_OUR_NAMES = ("loss", *rouge.ROUGE_TYPES, FACTS, SUPPORT)
 
 
 def validation_cases(tasks: Sequence[BoundTask], count: int, trained_on: Fingerprints) -> Cases:
@@ -81,7 +85,7 @@ def validation_cases(tasks: Sequence[BoundTask], count: int, trained_on: Fingerp
 
 
 class Validator:
-    """Scores by loss, ROUGE and the tasks' own metrics."""
+    """Scores by loss, ROUGE, faithfulness and the tasks' own metrics."""
 
     def __init__(
         self,
@@ -93,9 +97,10 @@ class Validator:
         mesh: Mesh,
         *,
         has_rouge: bool,
+        checks: Checks | None = None,
     ) -> None:
         """`layout` is of as many rows as go through the model at once."""
-        self._cases, self._about, self.mesh = cases, about, mesh
+        self._cases, self._about, self.mesh, self._checks = cases, about, mesh, checks
         self._has_rouge, self._samples = has_rouge, training.validation_samples
         self._metrics = {task: TaskMetrics(task, own) for task, own in cases.items()}
         layout = layout._replace(candidates=0)
@@ -138,7 +143,8 @@ class Validator:
 
     def names(self) -> Iterator[str]:
         """Of the scores. The tasks' own come last: only running their functions tells them."""
-        ours = dict.fromkeys(_OUR_NAMES if self._has_rouge else ["loss"], 0.0)
+        usual = (name for name in _OUR_NAMES if name != SUPPORT or self._checks)
+        ours = dict.fromkeys(usual if self._has_rouge else ["loss"], 0.0)
         yield from self._with_tasks(ours, dict.fromkeys(self._cases, ours))
         own = {task: _rehearsed(metrics) for task, metrics in self._metrics.items()}
         yield from self._with_tasks(_means(own), own)
@@ -148,7 +154,9 @@ class Validator:
         sums = {task: list(self._loss_sums(weights, task)) for task in self._cases}
         written = {task: self._summaries(weights, task) for task in self._decoded}
         own = {task: self._own(weights, task, written.get(task, [])) for task in self._cases}
-        f1 = {task: self._f1(task, written[task]) for task in self._cases if self._has_rouge}
+        shares = {
+            task: self._shares(task, written[task]) for task in self._cases if self._has_rouge
+        }
 
         def ours(tasks: Sequence[BoundTask]) -> Scores:
             def total(key: str) -> float:
@@ -158,7 +166,7 @@ class Validator:
             loss += total("mlm_loss_sum") / max(1, total("mlm_tokens"))
             if not self._has_rouge:
                 return {"loss": loss}
-            pooled = {name: [x for t in tasks for x in f1[t][name]] for name in rouge.ROUGE_TYPES}
+            pooled = {n: [x for t in tasks for x in shares[t][n]] for n in shares[tasks[0]]}
             return {"loss": loss, **rouge.mean_scores(pooled)}
 
         by_task = {task: ours([task]) | (own[task] or {}) for task in own}
@@ -169,9 +177,15 @@ class Validator:
         scores = self._with_tasks(ours(list(self._cases)) | _means(own), by_task)
         return {name: x for name, x in scores.items() if not math.isnan(x)}, samples
 
-    def _f1(self, task: BoundTask, summaries: list[str]) -> dict[str, list[float]]:
-        references = [case.reference for case in self._cases[task]]
-        return rouge.f1_per_example(summaries, references, self._languages[task])
+    def _shares(self, task: BoundTask, summaries: list[str]) -> dict[str, list[float]]:
+        """Each summary's scores, from 0 to 1."""
+        cases, language = self._cases[task], self._languages[task]
+        pairs = [(case.document, text) for case, text in zip(cases, summaries, strict=True)]
+        shares = rouge.f1_per_example(summaries, [case.reference for case in cases], language)
+        shares[FACTS] = [bool(unsupported_facts(text, whole, language)) for whole, text in pairs]
+        if self._checks:
+            shares[SUPPORT] = [each.support for each in self._checks(pairs, language)]
+        return shares
 
     def _with_tasks(self, overall: Scores, by_task: Mapping[BoundTask, Scores]) -> Scores:
         return overall | {
@@ -282,9 +296,10 @@ class Validation(Callback):
             streak |= {"measure": measure, "start": merits.get(0)}
 
     def _merit(self, scores: Scores) -> float | None:
-        """Higher is better. By default the mean of ROUGE-1, -2 and -L, or else a low loss."""
+        """Higher is better. By default ROUGE-1, -2 and -L with any support, or else a low loss."""
         if not self._metric and "rouge1" in scores:
-            return sum(scores[f"rouge{kind}"] for kind in "12L") / 3
+            closeness = sum(scores[f"rouge{kind}"] for kind in "12L") / 3
+            return blended(closeness, scores[SUPPORT]) if SUPPORT in scores else closeness
         name = self._metric or "loss"
         if name not in scores:
             return None

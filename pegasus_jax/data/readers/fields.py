@@ -40,7 +40,6 @@ _DOUBTFUL_TEXTS = "description", *turns.CONVERSATIONS, "source", "src"
 _REMEDIES = {
     **dict.fromkeys(SINGLE, "Name the field that holds the text with --input-field."),
     "pair": "Name the document with --input-field and the summary with --target-field.",
-    "scored": "Name the two with --prediction-field and --reference-field.",
 }
 _TYPE_NAMES = {bool: "true or false", int: "a number", float: "a number", dict: "an object"}
 _SURROGATE = re.compile("[\ud800-\udfff]")

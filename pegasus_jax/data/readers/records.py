@@ -21,7 +21,7 @@ _DOUBTS = {
     "and quote marks are read too. Save the data as JSON Lines or Parquet, which keep lists.",
     "joined_lists": "have a list as their summary, whose items are read as its lines. If they are "
     "alternatives, take one, by adding .0 to the field's name in --target-field or "
-    "--reference-field.",
+    "--reference-field. To score against all, name the field `references`.",
 }
 
 

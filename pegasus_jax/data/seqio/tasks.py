@@ -1,5 +1,7 @@
 """Helpers that register SeqIO tasks whose runs resume exactly, and those tasks' preprocessors."""
 
+import functools
+import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -49,7 +51,8 @@ def register_summarization_task(
 ) -> seqio.Task:
     """Registers pairs of document and summary, scored by ROUGE and any `metric_fns`.
 
-    `data` is the training files, a dictionary of files by split, or "tfds:NAME".
+    `data` is the training files, a dictionary of files by split, or "tfds:NAME". A metric with a
+    parameter `documents`, after SeqIO's, is given those too.
     """
     supply = Supply(data, input_field, target_field, tfds_splits)
     task = make_task(name, supply, pairs=True, metric_fns=metric_fns, postprocess_fn=postprocess_fn)
@@ -87,10 +90,19 @@ def make_task(
         output_features=output_features(),
         # A cache holds text, so it serves any vocabulary, and masks are new in each epoch.
         preprocessors=[seqio.CacheDatasetPlaceholder(), *steps],
-        metric_fns=[text_metrics, *metric_fns],
+        metric_fns=[text_metrics, *map(_as_seqio_takes_it, metric_fns)],
         postprocess_fn=postprocess_fn,
     )
     return source.made_for
+
+
+def takes_documents(metric: Callable) -> bool:
+    return "documents" in inspect.signature(metric).parameters
+
+
+def _as_seqio_takes_it(metric: Callable) -> Callable:
+    """SeqIO refuses any further parameter that has no default."""
+    return functools.partial(metric, documents=None) if takes_documents(metric) else metric
 
 
 def output_features(vocab: str | None = None) -> dict[str, seqio.Feature]:

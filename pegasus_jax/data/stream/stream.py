@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from pegasus_jax.data.fingerprints import fingerprint
-from pegasus_jax.data.packing import Batch, BatchBuilder, Example, Layout
+from pegasus_jax.data.packing import Batch, BatchBuilder, Example, Layout, example_key
 from pegasus_jax.data.seqio.bound import BoundTask, Counts, Feed, Outcome, Reader
 from pegasus_jax.errors import UserError
 from pegasus_jax.runtime.hashing import stable_hash, stable_uniform
@@ -45,13 +45,15 @@ class Stream:
         reader: Reader = (0, 1),
         saved: Sequence[Position] | None = None,
         kept_out: Collection[int] = (),
+        unsupported: Collection[str] = (),
     ) -> None:
         """`saved` has a position for each reader of the earlier run, however many they were.
 
-        `kept_out` has the fingerprints of documents to pass over, since validation uses them.
+        `kept_out` has the fingerprints of documents to pass over, since validation uses them, and
+        `unsupported` the keys of examples.
         """
         self.documents: list[int] = []  # The fingerprints of the last batch's.
-        self._kept_out = kept_out
+        self._kept_out, self._unsupported = kept_out, unsupported
         self._layout, self._seed, self._reader = layout, seed, reader[0]
         self._tasks = {task.name: task for task in rates}
         if saved and len(saved) != reader[1]:
@@ -145,6 +147,9 @@ class Stream:
             if item and item.document in self._kept_out:
                 item, outcome = None, Outcome("held_out")
                 self._counts[name]["in_validation"] += 1
+            elif item and not item.examples:
+                item, outcome = None, Outcome("held_out")
+                self._counts[name]["unsupported"] += 1
             outcome.count(self._counts[name], self._tasks[name])
             if item:
                 return item
@@ -155,6 +160,8 @@ class Stream:
 
     def _item(self, task: str, position: int, turn: int, outcome: Outcome) -> _Item:
         examples = outcome.examples
+        if self._unsupported:
+            examples = [x for x in examples if example_key(*x[:2]) not in self._unsupported]
         if len(examples) > 1:
             order = sorted(range(len(examples)), key=lambda i: stable_hash(self._seed, position, i))
             examples = [examples[index] for index in order]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pegasus_jax.evaluation import paper, results
-from pegasus_jax.metrics.intervals import Estimate, estimate, holm
+from pegasus_jax.metrics.intervals import Estimate, estimate, p_text, paired
 from pegasus_jax.metrics.rouge import ROUGE_TYPES, f1_per_example
 from pegasus_jax.runtime import hashing
 from pegasus_jax.studies.sweep.cells import CellResult
@@ -34,7 +33,7 @@ class ResultRow:
     f1_SN: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # By seed and example.
     scores: dict[str, Estimate] = dataclasses.field(default_factory=dict)
     differences: dict[str, Estimate] = dataclasses.field(default_factory=dict)  # From the baseline.
-    adjusted_p: dict[str, float] = dataclasses.field(default_factory=dict)
+    adjusted_p: dict[str, float | None] = dataclasses.field(default_factory=dict)
     paper: dict[str, float] = dataclasses.field(default_factory=dict)
     caveats: list[str] = dataclasses.field(default_factory=list)
 
@@ -51,16 +50,18 @@ def tabulate(study: Study, outcomes: Sequence[CellResult]) -> list[ResultRow]:
     done = [row for row in rows if row.tests]
     baselines = {(row.task, row.size): row for row in done if row.arm == study.baseline}
     first: dict[tuple[object, ...], ResultRow] = {}
+    compared: dict[str, list[tuple[ResultRow, ResultRow]]] = {}  # By task.
     for row in done:
         if (twin := first.setdefault((row.task, row.size, *row.tests), row)) is not row:
             row.notes.append(f"This is the same run as {twin.label}.")
-        if (baseline := baselines.get((row.task, row.size), row)).tests != row.tests:
-            _compare(row, baseline)
-    for task, name in itertools.product(study.config.tasks, ROUGE_TYPES):
-        compared = (row for row in done if row.task == task and row.differences)
-        tested = [(row, p) for row in compared if (p := row.differences[name].p) is not None]
-        for (row, _), p in zip(tested, holm([p for _, p in tested]), strict=True):
-            row.adjusted_p[name] = p
+        baseline = baselines.get((row.task, row.size), row)
+        if baseline.tests != row.tests and _note_unlikeness(row, baseline):
+            compared.setdefault(row.task, []).append((row, baseline))
+    for pairs in compared.values():
+        found = paired([(row.f1_SN, baseline.f1_SN) for row, baseline in pairs])
+        for (row, _), own in zip(pairs, found, strict=True):
+            row.differences = {name: each.estimate for name, each in own.items()}
+            row.adjusted_p = {name: each.adjusted_p for name, each in own.items()}
     return rows
 
 
@@ -90,17 +91,18 @@ def _row(study: Study, outcome: CellResult) -> ResultRow:
     return row
 
 
-def _compare(row: ResultRow, baseline: ResultRow) -> None:
+def _note_unlikeness(row: ResultRow, baseline: ResultRow) -> bool:
+    """Returns whether the two can be compared all the same."""
     if obstacle := _unlike(_score(row.tests[0]), _score(baseline.tests[0])):
         row.notes.append(f"Not compared: the baseline was scored {obstacle}.")
-        return
+        return False
     ours, theirs = _budgets(row.tests[0]), _budgets(baseline.tests[0])
     row.notes += [
         f"{name} took {ours[name]}; the baseline's took {theirs[name]}."
         for name in ours
         if theirs.get(name, ours[name]) != ours[name]
     ]
-    row.differences = {name: estimate(f1 - baseline.f1_SN[name]) for name, f1 in row.f1_SN.items()}
+    return True
 
 
 def _unlike(ours: _TestScores, theirs: _TestScores) -> str | None:
@@ -203,7 +205,9 @@ def _task_blocks(study: Study, task: str, rows: Sequence[ResultRow]) -> Iterator
         yield f"Differences from {_text(study.arm(study.baseline).label)}:"
         table = [[*keys, *(cell for title in types.values() for cell in (title, "p"))]]
         for row in compared:
-            pairs = ((_interval(row.differences[n], "+"), _p(row.adjusted_p.get(n))) for n in types)
+            pairs = (
+                (_interval(row.differences[n], "+"), p_text(row.adjusted_p.get(n))) for n in types
+            )
             table.append([*key(row), *(cell for pair in pairs for cell in pair)])
         yield _table(table)
     if notes := [f"- {', '.join(key(row))}: {_text(note)}" for row in rows for note in row.notes]:
@@ -240,10 +244,6 @@ def _method(study: Study) -> str:
 def _interval(value: Estimate, sign: str = "") -> str:
     mean = f"{value.mean:{sign}.2f}"
     return mean if value.low is None else f"{mean} ({value.low:.2f} to {value.high:.2f})"
-
-
-def _p(value: float | None) -> str:
-    return "" if value is None else "< 0.001" if value < 0.001 else f"{value:.3f}"
 
 
 def _table(table: Sequence[Sequence[str]]) -> str:

@@ -84,6 +84,7 @@ class Checks:
             self._hub_model = init_from
         elif init_from and not resumed:
             self._check_visible("--init-from", init_from)
+        self._check_checker(config.training.checker)
         site = Site(shards, hosts, workdir, resumed, _Sample(self), self.can_read)
         run = resolve_run(stage, config, site)
         for task in run.tasks:
@@ -119,6 +120,10 @@ class Checks:
                 return
         source.open(task.data.train_split)
         source.open("validation")
+
+    def _check_checker(self, name: str | None) -> None:
+        if name and not is_hub_name(name):
+            self._check_visible("--checker", name)
 
     def _check_visible(self, what: str, path: str, then: str = "") -> None:
         require(
@@ -164,6 +169,7 @@ class _Sample(Manifest):
 @dataclasses.dataclass(kw_only=True)
 class BatchChecks(Checks):
     checkpoint: str
+    checker: str | None
     describe: Callable[[RunConfig], BatchJob]
 
     def run(self) -> bool:
@@ -178,6 +184,7 @@ class BatchChecks(Checks):
             self._hub_model = self.checkpoint
         else:
             self._check_visible("--checkpoint", self.checkpoint)
+        self._check_checker(self.checker)
         is_known = self.can_read(self.checkpoint)
         if is_known:
             name = self.checkpoint
