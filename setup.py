@@ -112,6 +112,7 @@ setup(
             *WANDB,
             *MLFLOW,
             *CTRANSLATE2,
+            "bert-score",  # For an example.
             "cryptography",
             "import-linter",
             "mypy",

@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import types
 from pathlib import Path
 
 import pytest
@@ -138,3 +139,30 @@ def micro(shared_folder, vocab_file):
     from tests.jobs import MicroRuns
 
     return MicroRuns(shared_folder / "micro", vocab_file)
+
+
+@pytest.fixture(scope="session")
+def small_checker(shared_folder):
+    """A T5 with random weights."""
+    from tests.interop.t5s import save_small_t5
+    from tests.jobs import made_once
+
+    return made_once(shared_folder / "checker", save_small_t5)
+
+
+@pytest.fixture
+def literal(small_checker):
+    """A checker that believes a claim whose words the premise has. It notes what it reads."""
+    from pegasus_jax import Checker
+    from pegasus_jax.text.words import split_words
+
+    found = types.SimpleNamespace(name=small_checker, asked=[])
+
+    def probabilities(_, pairs, after_batch=None):
+        found.asked += dict.fromkeys(pairs)
+        lacked = (set(split_words(claim)) - set(split_words(text)) for text, claim in pairs)
+        return [0.9 / (1 + 2 * len(words)) for words in lacked]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Checker, "probabilities", probabilities)
+        yield found

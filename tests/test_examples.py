@@ -11,7 +11,7 @@ import pytest
 
 from pegasus_jax import Summarizer
 from tests.jobs import metrics, run_job
-from tests.texts import documents, pairs, read_rows
+from tests.texts import documents, pairs, read_rows, write_rows
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 pytestmark = pytest.mark.slow
@@ -109,3 +109,19 @@ def test_a_mixtures_tasks_are_scored_apart(micro, tmp_path, run_example):
     assert row["validation_pairs/rouge1"] == pytest.approx(scores["rouge1"])
     pooled = (20 * row["validation_pairs/rouge1"] + 12 * row["validation_gaps/rouge1"]) / 32
     assert row["validation_rouge1"] == pytest.approx(pooled)
+
+
+def test_bertscore_is_the_librarys_own(tmp_path, run_example):
+    import bert_score
+
+    try:
+        scorer = bert_score.BERTScorer("distilbert/distilbert-base-uncased", num_layers=5)
+    except OSError as error:
+        pytest.skip(f"the hub does not give the model here: {error}")
+    rows = [{**x, "prediction": "A dog", "reference": x["summary"]} for x in pairs(3)]
+    write_rows(tmp_path / "predictions.jsonl", rows)
+    line = re.search(r"pegasus-jax (.*)", (EXAMPLES / "bertscore.py").read_text())[1]
+    found = run_example.job(*line.split(), "--json").json["task_metrics"]
+    written, wanted, read = ([x[k] for x in rows] for k in ("prediction", "summary", "document"))
+    expected = scorer.score(written, wanted)[2].mean(), scorer.score(written, read)[0].mean()
+    assert list(found.values()) == pytest.approx([100 * float(x) for x in expected], abs=1e-3)

@@ -15,11 +15,11 @@ from pegasus_jax.decoding.config import DecodingConfig
 from pegasus_jax.errors import RunError
 from pegasus_jax.evaluation import paper, plots, results
 from pegasus_jax.evaluation.evaluator import evaluate
-from pegasus_jax.evaluation.scores import score_file
 from pegasus_jax.loading.opening import open_checkpoint
 from pegasus_jax.runtime import paths
 from pegasus_jax.runtime.hashing import stable_uniform
 from pegasus_jax.store import journal, lease
+from tests.evaluation.scoring import score_file
 from tests.jobs import run_job
 from tests.texts import OBSTACLES, everything_in, pairs, put_in_the_way, read_rows, write_rows
 

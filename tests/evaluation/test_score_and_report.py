@@ -13,10 +13,10 @@ from rouge_score import rouge_scorer
 from pegasus_jax.data.seqio.tasks import text_metrics
 from pegasus_jax.decoding.config import DecodingConfig
 from pegasus_jax.evaluation import paper, plots, report, results
-from pegasus_jax.evaluation.report import mark_copies
+from pegasus_jax.evaluation.marking import mark_copies
 from pegasus_jax.evaluation.results import Prediction
-from pegasus_jax.evaluation.scores import score_file, score_rows
 from pegasus_jax.metrics import bleu
+from tests.evaluation.scoring import score_file, score_rows
 from tests.texts import OBSTACLES, assert_refused, documents, put_in_the_way, read_rows, write_rows
 
 TYPES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
