@@ -147,7 +147,8 @@ def small_checker(shared_folder):
     from tests.interop.t5s import save_small_t5
     from tests.jobs import made_once
 
-    return made_once(shared_folder / "checker", save_small_t5)
+    answers = "Yes", "No", "1", "0"
+    return made_once(shared_folder / "checker", lambda x: save_small_t5(x, words=answers))
 
 
 @pytest.fixture

@@ -206,10 +206,8 @@ class Checker:
         ]
         claims = [x for own in summaries for x in own if x.premise and x.support < DOUBTFUL_BELOW]
         try_on([(claim, claim.premise) for claim in claims])
-        rest = (
-            x for x in claims if x.support < DOUBTFUL_BELOW and x.premise != x.evidence.everything
-        )
-        try_on([(claim, part) for claim in rest for part in claim.evidence.parts()])
+        doubtful = (claim for claim in claims if claim.support < DOUBTFUL_BELOW)
+        try_on([(x, part) for x in doubtful for part in x.evidence.parts() if part != x.premise])
         for own in summaries:
             sentences = tuple(claim.checked() for claim in own)
             yield Check(min((each.support for each in sentences), default=0.0), sentences)

@@ -55,8 +55,9 @@ _IMPLIED = {"both": 2, "pair": 2, "couple": 2, "twice": 2, "dozen": 12, "decade"
 
 def unsupported_facts(summary: str, document: str, language: str = "en") -> list[Span]:
     known = _Document(document, language_code(language))
-    spans: list[Span] = []
-    for start, end in sorted({*_numbers(summary, known), *_names(summary, known)}):
+    numbers, spans = numbers_in(summary, known.language), list[Span]()
+    names = (x for x in _names(summary, known) if not any(a <= x[0] < b for a, b, *_ in numbers))
+    for start, end in sorted({*_numbers(numbers, summary, known), *names}):
         if spans and summary[spans[-1][1] : start] in ("", " ", "-"):  # One name of several words.
             start, end = spans[-1][0], max(spans.pop()[1], end)
         spans.append((start, end))
@@ -109,13 +110,13 @@ class _Document:
         return numbers_in(self.text, self.language)
 
 
-def _numbers(summary: str, document: _Document) -> Iterator[Span]:
+def _numbers(numbers: Iterable[Number], summary: str, document: _Document) -> Iterator[Span]:
     dates = list(_DATE_IN_DIGITS.finditer(summary))
     for date in dates:
         readings = set(_dates_in_digits(date[0]))
         if date[0] not in document.text and not readings & document.dates:
             yield date.span()
-    for number in numbers_in(summary, document.language):
+    for number in numbers:
         text = summary[number.start : number.end]
         is_of_a_date = len(text) != 4 and any(x.start() <= number.start < x.end() for x in dates)
         # "One of them" and "at first" count nothing.
@@ -127,7 +128,7 @@ def _numbers(summary: str, document: _Document) -> Iterator[Span]:
 
 
 def _is_stated(number: Number, summary: str, document: _Document) -> bool:
-    is_a_day = _DAY.fullmatch(summary, number.start, number.end)
+    is_a_day = _DAY.fullmatch(summary, number.start, number.end) and max(number.values) <= 31
     names = (name for name in _MONTH.finditer(summary) if name[0] != "may")
     if is_a_day and (months := _months_beside(number, names, summary)):
         return any((month, int(min(number.values))) in document.dates for month in months)

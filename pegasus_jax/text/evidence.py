@@ -31,10 +31,10 @@ class Evidence:
     def __init__(self, sources: Sequence[str], vocabulary: Vocabulary, language: str) -> None:
         self._passages = Passages(sources, vocabulary, language, LONGEST_PASSAGE)
         self._language, self.text = language, self._passages.text
-        self.everything: Premise = list(range(len(self._passages.all)))
-        self._by_spelling = {_spelling(self.text([at])): at for at in self.everything}
+        self._everything: Premise = list(range(len(self._passages.all)))
+        self._by_spelling = {_spelling(self.text([at])): at for at in self._everything}
         self._holders: dict[str, list[int]] = collections.defaultdict(list)
-        for at in self.everything:
+        for at in self._everything:
             for term in self._terms(self.text([at])):
                 self._holders[term].append(at)
 
@@ -46,7 +46,7 @@ class Evidence:
     def nearest(self, claim: str) -> Premise:
         """The passages that between them have the most of the claim's words."""
         chosen, room = list[int](), _NEAREST_TOKENS
-        for at, _ in self._by_gain(claim, self.everything):
+        for at, _ in self._by_gain(claim, self._everything):
             if (room := room - self._passages.size_P[at]) < 0 and chosen:
                 break
             chosen.append(at)
@@ -55,7 +55,7 @@ class Evidence:
     def parts(self) -> Iterator[Premise]:
         """All of the text. Neighbours share a passage, so that none loses what it refers to."""
         sizes, part = self._passages.size_P, list[int]()
-        for at in self.everything:
+        for at in self._everything:
             if len(part) > 1 and sizes[part].sum() + sizes[at] > _PART_TOKENS:
                 yield part
                 part = part[-1:]
@@ -73,7 +73,7 @@ class Evidence:
         """Uses only arithmetic that every processor rounds alike."""
         holders = [np.array(self._holders[x]) for x in self._terms(claim) if x in self._holders]
         worths = [1 / math.sqrt(len(own)) for own in holders]
-        is_free_P = np.isin(self.everything, among)
+        is_free_P = np.isin(self._everything, among)
         for _ in among:
             gain_P = np.zeros(len(is_free_P))
             for own, worth in zip(holders, worths, strict=True):

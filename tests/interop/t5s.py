@@ -38,13 +38,14 @@ def random_t5(form, vocab_size):
     return peer.eval()
 
 
-def save_small_t5(folder, form="t5"):
+def save_small_t5(folder, form="t5", words=()):
     """With 28 rows to spare, as the released ones have."""
     folder.mkdir(exist_ok=True)
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(documents(100)),
         model_writer=(pieces := io.BytesIO()),
-        vocab_size=56,
+        vocab_size=56 + len(words),
+        user_defined_symbols=[f"▁{word}" for word in words],
         pad_id=0,
         eos_id=1,
         unk_id=2,

@@ -54,6 +54,7 @@ def test_style_of_a_worked_case():
             "novel_2grams": 100 * 6 / 9,
             "novel_3grams": 100 * 5 / 6,
             "novel_4grams": 100,
+            "unsupported_facts": 0,
         }
     )
 

@@ -45,7 +45,7 @@ def test_unsupported_pairs_are_counted_listed_and_never_trained_on(
     listed = read_rows(tmp_path / "run/unsupported.jsonl")
     assert [(row["reference"], row["support"]) for row in listed] == [("The zebra", 0.3)] * 6
     decode = open_checkpoint(tmp_path / "run").about.vocabulary.decode
-    seen = {decode(ids) for batch in batches for ids in batch["targets"]}
+    seen = {decode(ids) for batch, _ in batches for ids in batch["targets"]}
     assert seen == {row["summary"] for row in SOUND}
     assert "validation_support" not in metrics(tmp_path / "run")[-1]
 
