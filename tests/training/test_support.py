@@ -57,7 +57,8 @@ def test_unsupported_pairs_are_counted_listed_and_never_trained_on(
 def test_candidates_are_ranked_by_support_and_closeness_together(start, literal, tmp_path, command):
     given = [*start, *RANKING, "--drop-unsupported", "--checker", literal.name]
     command(*given, "--workdir", tmp_path / "run")
-    assert len(set(literal.asked)) == len(literal.asked)
+    checked = {row["check"] for row in read_rows(tmp_path / "run/checks.jsonl")}
+    assert len(literal.asked) == len(checked)
     scorer = RougeScorer(["rouge1", "rouge2", "rougeL"], use_stemmer=True)
     checker = Checker(literal.name)
     for pair, row in zip(SOUND, read_rows(tmp_path / "run/candidates.jsonl"), strict=True):
