@@ -9,7 +9,7 @@ from pegasus_jax.errors import require
 
 if TYPE_CHECKING:
     from pegasus_jax.evaluation.comparison import OwnMetrics
-    from pegasus_jax.evaluation.scores import Predictions
+    from pegasus_jax.evaluation.prediction_files import Reading
 
 _REFERENCES_HELP = "files that hold the references, joined by `id` or else in order"
 
@@ -41,7 +41,8 @@ def add_commands(commands: Commands) -> None:
     parser = flags.add_command(commands, compare)
     text = "evaluations' folders, or files as `score` takes them; each is set against the first"
     parser.add_argument("systems", nargs="+", metavar="PREDICTIONS", help=text)
-    parser.add_argument("--references", default=[], help=_REFERENCES_HELP, **flags.FILES)
+    many: dict[str, Any] = {"action": "append", "default": [], "metavar": "FILE"}
+    parser.add_argument("--references", help=_REFERENCES_HELP, **many)
     _add_scoring(parser)
 
 
@@ -93,7 +94,7 @@ def score(options: Options) -> None:
     from pegasus_jax.evaluation import scores
 
     write_report, metrics = _report_writer(options, [options.file]), _own_metrics(options)
-    given = _read(options, options.file).with_language(options.language)
+    given = scores.read_predictions(options.file, _reading(options)).with_language(options.language)
     own = metrics(list(given.rows)) if metrics else {}
     if checker := decoding_flags.open_checker(options):
         given = given.checked_by(checker)
@@ -105,12 +106,13 @@ def score(options: Options) -> None:
 
 def compare(options: Options) -> None:
     """Tell whether systems differ in their scores by more than chance."""
-    from pegasus_jax.evaluation import comparison
+    from pegasus_jax.evaluation import comparison, scores
 
     write_report, metrics = _report_writer(options, options.systems), _own_metrics(options)
-    given: dict[str, Predictions] = {}
+    given, reading = dict[str, scores.Predictions](), _reading(options)
     for number, name in enumerate(options.systems, 1):
-        given[f"{name} ({number})" if name in given else name] = _read(options, name)
+        label = f"{name} ({number})" if name in given else name
+        given[label] = scores.read_predictions(name, reading, is_for_others=True)
     checker = decoding_flags.open_checker(options)
     found = comparison.compare(given, options.language, checker, metrics)
     write_report(lambda report: report.render_comparison(found))
@@ -120,18 +122,16 @@ def compare(options: Options) -> None:
         _show_differences(found.as_json(), list(found.differences[0]))
 
 
-def _read(options: Options, name: str) -> "Predictions":
+def _reading(options: Options) -> "Reading":
     from pegasus_jax.evaluation.prediction_files import Reading
-    from pegasus_jax.evaluation.scores import read_predictions
 
-    reading = Reading(
+    return Reading(
         tuple(options.references),
         options.prediction_field,
         tuple(options.reference_field or ()),
         options.input_field,
         options.encoding,
     )
-    return read_predictions(name, reading)
 
 
 def _own_metrics(options: Options) -> "OwnMetrics | None":

@@ -2,13 +2,13 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from pegasus_jax.errors import require
-from pegasus_jax.evaluation.prediction_files import in_order_of, squeezed
+from pegasus_jax.evaluation.prediction_files import FileRow, Likeness, in_order_of
 from pegasus_jax.evaluation.results import Prediction
 from pegasus_jax.evaluation.scores import Predictions, Scored, score
 from pegasus_jax.metrics.intervals import CONFIDENCE, Difference, paired
@@ -101,36 +101,34 @@ def _per_example(metrics: OwnMetrics, rows: Sequence[Prediction]) -> dict[str, n
 
 def _joined(given: Mapping[str, Predictions]) -> dict[str, Predictions]:
     """All get the first's order and references, and the documents of any that has them."""
-    first = next(iter(given))
-    rows = {name: list(each.rows) for name, each in given.items()}
-    has_ids = all(getattr(row, "id", None) for own in rows.values() for row in own)
+    first, rows = next(iter(given)), {name: list(each.rows) for name, each in given.items()}
+    has_ids = all("id" in _keys(row) for own in rows.values() for row in own)
     holders = [name for name, each in given.items() if each.has_documents]
 
-    def keys_of(name: str) -> list[Hashable]:
-        return [
-            _Example(
-                row.id if has_ids else None,  # type: ignore[attr-defined]
-                frozenset(map(squeezed, row.references)),
-                squeezed(row.document or "") if len(holders) == len(given) else "",
-                row.reference,
-            )
-            for row in rows[name]
-        ]
+    def example(row: Prediction) -> _Example:
+        document = Likeness.of(row.document or "") if len(holders) == len(given) else None
+        references = frozenset(map(Likeness.of, row.references))
+        return _Example(_keys(row)["id"] if has_ids else None, references, document)
 
-    ours = keys_of(first)
-    orders = {name: in_order_of(ours, keys_of(name), (first, name), str) for name in given}
-    sources = [[rows[name][at].document for at in orders[name]] for name in holders]
+    # Examples that nothing else tells apart are paired in the order of their `index`.
+    by_index = {name: np.argsort(list(map(_index, x)), kind="stable") for name, x in rows.items()}
+    examples = {name: [example(rows[name][at]) for at in by_index[name]] for name in given}
+    orders = {
+        name: by_index[name][in_order_of(examples[first], examples[name], (first, name))]
+        for name in given
+    }
+    ordered = {name: [rows[name][at] for at in orders[name]] for name in given}
+    sources = {tuple(Likeness.of(x.document or "") for x in ordered[name]) for name in holders}
     require(
-        all(len({squeezed(str(text)) for text in own}) == 1 for own in zip(*sources, strict=True)),
+        len(sources) < 2,
         f"{' and '.join(holders)} have different documents. Give files of the same examples.",
     )
-    documents = sources[0] if sources else [None] * len(ours)
+    documents = [row.document if holders else None for row in ordered[(*holders, first)[0]]]
 
     def in_order(name: str, each: Predictions) -> Predictions:
-        texts = (rows[name][at].prediction for at in orders[name])
         own = [
-            dataclasses.replace(row, prediction=text, document=document)
-            for row, text, document in zip(rows[first], texts, documents, strict=True)
+            dataclasses.replace(row, prediction=theirs.prediction, document=document)
+            for row, theirs, document in zip(ordered[first], ordered[name], documents, strict=True)
         ]
         checked = each.checked and dataclasses.replace(
             each.checked, checks=[each.checked.checks[at] for at in orders[name]]
@@ -140,15 +138,21 @@ def _joined(given: Mapping[str, Predictions]) -> dict[str, Predictions]:
     return {name: in_order(name, each) for name, each in given.items()}
 
 
-@dataclasses.dataclass(frozen=True)
-class _Example:
+def _keys(row: Prediction) -> Mapping[str, str]:
+    return row.keys if isinstance(row, FileRow) else {}
+
+
+def _index(row: Prediction) -> int:
+    stored = _keys(row).get("index", "")
+    return int(stored) if stored.isdecimal() and len(stored) < 19 else row.index
+
+
+class _Example(NamedTuple):
     id: str | None
-    references: frozenset[str]
-    document: str
-    shown: str = dataclasses.field(compare=False)
+    references: frozenset[Likeness]
+    document: Likeness | None
 
     def __str__(self) -> str:
-        named = f"id {self.id[:60]!r} " if self.id else "one "
-        return f"{named}with the reference {self.shown[:60]!r}" + " and its document" * bool(
-            self.document
-        )
+        named = f"id {self.id[:60]!r}" if self.id else "one"
+        reference = min(map(repr, self.references))
+        return f"{named} with the reference {reference}{' and its document' * bool(self.document)}"

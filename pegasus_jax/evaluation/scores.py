@@ -180,13 +180,18 @@ def _lead_baseline(
     return {"sentences": count, **_means_and_intervals(f1)}
 
 
-def read_predictions(name: paths.PathLike, reading: Reading | None = None) -> Predictions:
-    """An evaluation's folder, or its predictions.jsonl, is read as that evaluation scored it."""
+def read_predictions(
+    name: paths.PathLike, reading: Reading | None = None, *, is_for_others: bool = False
+) -> Predictions:
+    """An evaluation's folder, or its predictions.jsonl, is read as that evaluation scored it.
+
+    That holds for any `reading` if it `is_for_others`, which are not evaluations.
+    """
     path, reading = paths.as_path(name), reading or Reading()
     folder = path.parent if path.name == results.PREDICTIONS else path
     setup = results.read_setup(folder) if results.SETUP in paths.names_in(folder) else None
     language = setup.language if setup else None
-    if setup and reading == Reading():
+    if setup and (is_for_others or reading == Reading(encoding=reading.encoding)):
         rows, path = results.read_predictions(folder), folder / results.PREDICTIONS
         if rows and results.digest_rows(rows) == setup.rows:
             return Predictions(rows, language, setup, results.read_checks(folder, rows))

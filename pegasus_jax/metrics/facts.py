@@ -21,12 +21,33 @@ Span = tuple[int, int]  # Of characters.
 
 _WORD = regex.compile(r"(?:\p{L}\.){2,}|\p{L}[\p{L}\p{M}\d]*")
 _OPENS_A_SENTENCE = regex.compile(r"""(?:^|[.?!:\n•…]|["“‘«(]|\s')[^\p{L}\d,;]*""", regex.REVERSE)
+_AFTER_A_TITLE = regex.compile(r"\b(?:Mrs?|Ms|Dr|Prof|St|Sen|Rep|Gov|Gen)\. ", regex.REVERSE)
+_NAMES_ONLY_WITH_CAPITALS = {"sat", "sun", "wed", "mar", "march", "may", "us", "who"}
 _NOT_NAMES = frozenset(
     ("i", "mr", "mrs", "ms", "miss", "dr", "prof", "sir", "st", "unk", "lrb", "rrb")
 )
 _JOINERS = frozenset(("of", "and", "the", "for"))  # Which initials leave out.
 _OF_A_PEOPLE = re.compile(r"(?:ian|ean|an|ese|t?ish|i)s?$")
 _PLACE_ENDINGS = "", "a", "e", "o", "y", "ia", "ea", "ey", "ain", "tain", "land", "tland"
+_PLACE_OF = {
+    "german": "germany",
+    "french": "france",
+    "spanish": "spain",
+    "polish": "poland",
+    "irish": "ireland",
+    "english": "england",
+    "welsh": "wales",
+    "dutch": "netherlands",
+    "belgian": "belgium",
+    "greek": "greece",
+    "swiss": "switzerland",
+    "danish": "denmark",
+    "american": "us",
+    "usa": "us",
+    "british": "uk",
+    "norwegian": "norway",
+    "swedish": "sweden",
+}
 _CAPITALIZE_NOUNS = "de", "lb"
 
 _MONTHS = "january february march april may june july august september october november december"
@@ -37,11 +58,14 @@ _MONTH_OF = {"sept": 9} | {
 _IN_FULL = {day[:length]: day for day in _WEEKDAYS.split() for length in (3, 4, 5)}
 _IN_FULL |= {name: _MONTHS.split()[number - 1] for name, number in _MONTH_OF.items()}
 _DATE_IN_DIGITS = re.compile(
-    r"(?<![\d.])(?:\d{4}-(\d\d)-(\d\d)|(\d\d?)[./-](\d\d?)[./-]\d\d(?:\d\d)?)(?!\d)"
+    r"(?<![\d.])(?:\d{4}[-/](\d\d)[-/](\d\d)|(\d\d?)[./-](\d\d?)[./-]\d\d(?:\d\d)?)(?!\d)"
 )
 _MONTH = re.compile(rf"(?ai)\b(?:{'|'.join(_MONTH_OF)})\b")
 _BY_A_MONTH = re.compile(r"(?i)(?:st|nd|rd|th)?(?: of)?\.? ")
 _NEAR_A_MONTH = 20  # Characters, as in "from 3 to 5 March".
+_AFTER_A_LETTER = re.compile(r"(?<=[A-Za-z])\d[\w.,]*")  # As in "Q3" and "USD4m".
+# A list's marker, the minutes of "3:00", and the end of "2019-20".
+_NO_FACT = re.compile(r"(?m)^ *\d\d?[.)] |:00\b|(?<=\b\d{4})[-–/]\d\d\b(?![-/])")
 _DAY = re.compile(r"(?<!\d)\d\d?(?!\d)")
 
 _ROUGHLY = regex.compile(
@@ -49,8 +73,9 @@ _ROUGHLY = regex.compile(
     r"|(?:more|less|fewer) than|close to) \p{Sc}? ?",
     regex.REVERSE,
 )
-_ROUGH_SHARE, _YEARS = Decimal("0.1"), range(1800, 2100)
-_IMPLIED = {"both": 2, "pair": 2, "couple": 2, "twice": 2, "dozen": 12, "decade": 10, "half": 50}
+_ROUGH_SHARE, _YEARS = Decimal("0.1"), (1800, 2100)
+_ABOVE = "over", "more", "at least"
+_IMPLIED = {"both": 2, "pair": 2, "couple": 2, "twice": 2, "dozen": 12, "decade": 10}
 
 
 def unsupported_facts(summary: str, document: str, language: str = "en") -> list[Span]:
@@ -72,7 +97,10 @@ class _Document:
 
     @functools.cached_property
     def words(self) -> set[str]:
-        words = set(map(_folded, set(_WORD.findall(self.text))))
+        spelled = set(_WORD.findall(self.text))
+        if not self.text.islower():
+            spelled -= _NAMES_ONLY_WITH_CAPITALS
+        words = set(map(_folded, spelled))
         months = (_MONTHS.split()[month - 1] for month, _ in _dates_in_digits(self.text))
         return words | {_IN_FULL.get(word, word) for word in words}.union(months)
 
@@ -89,9 +117,11 @@ class _Document:
 
     @functools.cached_property
     def values(self) -> set[Decimal]:
-        stated = (each.values for each in self._numbers)
+        in_names = numbers_in("; ".join(_AFTER_A_LETTER.findall(self.text)), self.language)
+        stated = (each.values for each in (*self._numbers, *in_names))
         implied = (Decimal(value) for word, value in _IMPLIED.items() if word in self.words)
-        return set(itertools.chain(*stated, implied))
+        dated = map(_parts_of, _DATE_IN_DIGITS.finditer(self.text))
+        return set(itertools.chain(*stated, *dated, implied))
 
     @functools.cached_property
     def dates(self) -> set[tuple[int, int]]:
@@ -112,19 +142,30 @@ class _Document:
 
 def _numbers(numbers: Iterable[Number], summary: str, document: _Document) -> Iterator[Span]:
     dates = list(_DATE_IN_DIGITS.finditer(summary))
-    for date in dates:
-        readings = set(_dates_in_digits(date[0]))
-        if date[0] not in document.text and not readings & document.dates:
-            yield date.span()
+    yield from (date.span() for date in dates if not _is_dated(date, document))
+    passed_over = [*dates, *_NO_FACT.finditer(summary)]
     for number in numbers:
         text = summary[number.start : number.end]
-        is_of_a_date = len(text) != 4 and any(x.start() <= number.start < x.end() for x in dates)
+        is_passed_over = any(x.start() <= number.start < x.end() for x in passed_over)
         # "One of them" and "at first" count nothing.
         is_figure = not number.is_spelled or not (
             number.values <= {0, 1} or text.lower() == "second"
         )
-        if is_figure and not is_of_a_date and not _is_stated(number, summary, document):
+        if is_figure and not is_passed_over and not _is_stated(number, summary, document):
             yield number.start, number.end
+
+
+def _is_dated(date: re.Match[str], document: _Document) -> bool:
+    readings, has_its_year = set(_dates_in_digits(date[0])), len(date[0]) > len("01.02.03")
+    if has_its_year and max(_parts_of(date)) not in document.values:
+        return False
+    if document.language != "en":  # Whose months are not known.
+        return any(day in document.values for _, day in readings) or date[0] in document.text
+    return bool(readings & document.dates) or date[0] in document.text
+
+
+def _parts_of(date: re.Match[str]) -> list[Decimal]:
+    return list(map(Decimal, re.findall(r"\d+", date[0])))
 
 
 def _is_stated(number: Number, summary: str, document: _Document) -> bool:
@@ -134,10 +175,19 @@ def _is_stated(number: Number, summary: str, document: _Document) -> bool:
         return any((month, int(min(number.values))) in document.dates for month in months)
     if number.values & document.values:
         return True
-    rough = [x for x in number.values if not (x == int(x) and int(x) in _YEARS)]
-    return bool(_ROUGHLY.match(summary, 0, number.start)) and any(
-        abs(ours - theirs) <= _ROUGH_SHARE * theirs for ours in rough for theirs in document.values
-    )
+    hedge = _ROUGHLY.match(summary, 0, number.start)
+    pairs = itertools.product(number.values, document.values)
+    return any(_is_rounded(*pair, hedge[0].lower() if hedge else "") for pair in pairs)
+
+
+def _is_rounded(ours: Decimal, theirs: Decimal, hedge: str) -> bool:
+    if not hedge:  # As "4.2 million" is 4,213,000.
+        _, digits, exponent = ours.normalize().as_tuple()
+        is_short = ours >= 10**6 and 1 < len(digits) < 4
+        return is_short and 2 * abs(ours - theirs) <= Decimal(1).scaleb(int(exponent))
+    if _YEARS[0] <= ours <= _YEARS[1] or (hedge.startswith(_ABOVE) and ours > theirs):
+        return False
+    return abs(ours - theirs) <= _ROUGH_SHARE * theirs
 
 
 def _months_beside(day: Number, names: Iterable[re.Match[str]], text: str) -> list[int]:
@@ -168,10 +218,11 @@ def _names(summary: str, document: _Document) -> Iterator[Span]:
     capitals_tell = has_small_words and language not in _CAPITALIZE_NOUNS
 
     def is_name(word: regex.Match[str]) -> bool:
-        text, is_inside = word[0], not _OPENS_A_SENTENCE.match(summary, 0, word.start())
+        text, before = word[0], (summary, 0, word.start())
+        is_inside = _AFTER_A_TITLE.match(*before) or not _OPENS_A_SENTENCE.match(*before)
         if len(text) < 2 or _folded(text) in _NOT_NAMES:
             return False
-        if not text.islower() and text.lower() != text and is_inside and capitals_tell:
+        if text.lower() != text and (is_inside or text.isupper()) and capitals_tell:
             return True
         return (not text.islower() or summary.islower()) and _is_only_a_name(text, language)
 
@@ -202,7 +253,9 @@ def _is_mentioned(name: str, document: _Document) -> bool:
 
 def _stems(word: str, language: str) -> Iterator[str]:
     """Two forms of a name share one, as a people does with its place, but no two places do."""
-    yield word.removesuffix("s")
+    yield word.removesuffix("s") if len(word) > 3 else word
+    if place := _PLACE_OF.get(word) or _PLACE_OF.get(word.removesuffix("s")):
+        yield from _stems(place, language)
     if language != "en":
         if language in SUPPORTED_LANGUAGES:
             yield _folded(simplemma.lemmatize(word.capitalize(), language))

@@ -12,7 +12,8 @@ import text_to_num
 _SPELLED_IN = frozenset(("de", "en", "es", "fr", "it", "nl", "pt"))  # What text2num reads.
 _ONE = Decimal(1)
 # Powers of ten.
-_SUFFIXES = {"k": 3, "m": 6, "mn": 6, "mln": 6, "mio": 6, "b": 9, "bn": 9, "mrd": 9, "tn": 12}
+_SUFFIXES = {"k": 3, "b": 9, "bn": 9, "mrd": 9, "tn": 12}
+_SUFFIXES |= dict.fromkeys(("m", "mm", "mn", "mln", "mio"), 6)
 _SCALES = {
     "hundred": 2,
     "thousand": 3,
@@ -22,17 +23,18 @@ _SCALES = {
     "万": 4,
     "亿": 8,
 }
-_SCALE = regex.compile(
-    rf"(?i)[ \xa0-]?(?:({'|'.join(_SUFFIXES | _SCALES)})(?![a-zß-ÿ])|(\p{{L}}+))"
-)
-# The first has thousands set apart. Tokenized text has a space after the mark.
+_POWERS = _SUFFIXES | _SCALES
+_SCALE = regex.compile(rf"(?i)(?:-|\s{{0,9}})((?:{'|'.join(_POWERS)})(?![a-zß-ÿ])|\p{{L}}+)")
+# The first has thousands set apart.
 _DIGITS = regex.compile(
-    r"(?<![A-Za-z\d])(?:\d{1,3}(?P<apart>[,.'’ \xa0\u202f]|, )\d{3}(?:(?P=apart)\d{3}){0,6}(?!\d)"
+    r"(?<![A-Za-z\d])(?:\d{1,3}(?P<apart>[,.'’ \xa0\u202f])\d{3}(?:(?P=apart)\d{3}){0,6}(?!\d)"
     r"|\d{1,30}+)(?:[.,]\d{1,30}+(?![.,]\d))?"
 )
+# Such text is in lower case, and has a space after the comma.
+_TOKENIZED_DIGITS = regex.compile(_DIGITS.pattern.replace("<apart>", "<apart>, |"))
 _RANGE = re.compile(r"\s?(?:[-–/]|to|and|or)\s?\D?")
 _CURRENCY = regex.compile(r"\p{Sc} ?", regex.REVERSE)
-_TOKEN = regex.compile(r"\p{L}+|[^\p{L}\s-]+")
+_TOKEN = regex.compile(r"\p{L}+|[^\p{L}\p{Cs}\s-]+")
 
 
 class Number(NamedTuple):
@@ -56,7 +58,7 @@ def numbers_in(text: str, language: str) -> list[Number]:
 
 
 def _in_digits(text: str, language: str) -> Iterator[Number]:
-    for match in _DIGITS.finditer(text):
+    for match in (_TOKENIZED_DIGITS if text.islower() else _DIGITS).finditer(text):
         apart = match["apart"] or ""
         whole = match[0].replace(apart, "")
         readings = {whole}
@@ -95,10 +97,10 @@ def _scaled(number: Number, text: str, language: str) -> tuple[Number, Decimal]:
     """With the "million" or "m" that follows it."""
     if not (match := _SCALE.match(text, number.end)):
         return number, _ONE
-    if word := (match[1] or "").lower():
-        scale = _ONE.scaleb((_SUFFIXES | _SCALES)[word])
+    if (word := match[1].lower()) in _POWERS:
+        scale = _ONE.scaleb(_POWERS[word])
     else:
-        own = (min(each.values) for each in _in_words(match[2], language))
+        own = (min(each.values) for each in _in_words(word, language))
         scale = next((value for value in own if value in (10**3, 10**6, 10**9, 10**12)), _ONE)
     if scale == 1:
         return number, _ONE

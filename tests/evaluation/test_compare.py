@@ -166,3 +166,35 @@ def test_several_references_count_as_in_rouge_score_and_sacrebleu(tmp_path, comm
         scores = command("score", *given, "--json").json
         assert {name: scores[name] for name in expected} == pytest.approx(expected)
         assert scores["method"]["references"] == "the best of up to 2"
+
+
+def test_rows_without_an_id_are_joined_by_what_both_files_have(files, tmp_path, command):
+    expected = command("score", files[0], "--json").json["rouge1"]
+    for kept in "reference", "document":
+        rows = [{key: x[key].upper() for key in ("prediction", kept)} for x in rows_of(system(0))]
+        ours = write_rows(tmp_path / "ours.jsonl", rows[::-1])
+        assert command("score", ours, files[1], "--json").json["rouge1"] == pytest.approx(expected)
+    rows = [{"id": None if at == 1 else at, "summary": "a"} for at in range(3)]
+    gaps = write_rows(tmp_path / "gaps.jsonl", rows)
+    assert "Row 2 of" in command("score", gaps, gaps, status=2).err
+    assert "Check --input-field" in command("score", files[0], "--input-field", "no", status=2).err
+
+    for folder, texts in ("ours", ["a\nb", "c"]), ("gold", ["a b", "c"]):
+        (tmp_path / folder).mkdir()
+        for name, text in zip("12", texts, strict=True):
+            (tmp_path / folder / f"{name}.txt").write_text(text)
+    scores = command("score", tmp_path / "ours", tmp_path / "gold", "--json").json
+    assert (scores["examples"], scores["rouge1"]) == (2, 100)
+
+
+def test_equal_references_are_told_apart_by_their_index(tmp_path, command):
+    rows = [{"index": at, "prediction": x, "reference": "same"} for at, x in enumerate("abc")]
+    first = write_rows(tmp_path / "a.jsonl", [x | {"document": x["prediction"]} for x in rows])
+    second = write_rows(tmp_path / "b.jsonl", rows[::-1])
+    assert command("compare", first, second, "--json").json["coverage"]["difference"] == 0
+
+
+@pytest.mark.parametrize("between", [" ", ", '', "])
+def test_a_list_that_pandas_printed_is_several_references(tmp_path, command, between):
+    (tmp_path / "a.txt").write_text(f"prediction, references\nc d,\"['a b'{between}'c d']\"\n")
+    assert command("score", tmp_path / "a.txt", "--json").json["rouge1"] == 100

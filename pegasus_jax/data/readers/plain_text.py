@@ -145,9 +145,10 @@ def partner_of(name: str) -> str | None:
 
 def detect_plain_text(source: OpenFile, fields: Fields, start: int) -> Detected:
     if fields.kind not in SINGLE:
+        header = "prediction and reference" if fields.kind == "scored" else "document and summary"
         raise UserError(
             f"{source.name} is plain text, which has no fields, and two are needed. Save it as "
-            "JSON Lines, or as CSV or TSV with a header, with fields such as document and summary."
+            f"JSON Lines, or as CSV or TSV with a header, with fields such as {header}."
             + _PAIRED_FOLDERS
             * (fields.kind == "pair")
         )
