@@ -17,6 +17,7 @@ from benchmarks import turns
 from benchmarks.turns import OURS, Round
 from benchmarks.whole import data
 from pegasus_jax.errors import UserError
+from pegasus_jax.metrics.facts import unsupported_facts
 from pegasus_jax.metrics.support import DOUBTFUL_BELOW
 from pegasus_jax.runtime import paths
 
@@ -103,6 +104,10 @@ def main() -> None:
     paths.make_folder(options.workdir)
     keep_freed_memory()
     checker, saved, rows = Checker(NAME), SavedChecks(options.workdir), frank(options.split)
+    for label, name in (1, "faithful"), (0, "other"):
+        pairs = ((x["summary"], x["document"]) for x in rows if x["label"] == label)
+        share = np.mean([bool(unsupported_facts(*pair)) for pair in pairs])
+        print(f"The rules alone fault {share:.0%} of the {name} summaries.")
     print("| | Summaries | Faithful | AUC | Balanced accuracy | Errors missed | False alarms |")
     print("|---" * 7 + "|")
     for source in sorted({row["source"] for row in rows}):

@@ -54,6 +54,7 @@ def _train_to_end(run: Run, rates: starting.Rates, workdir: WorkDirectory, mesh:
     cases = starting.cases_to_validate(run, workdir.latest(), first)
     log_plan(run, mesh, sum(map(len, cases.values())))
     loop.stop_if_asked()
+    checker = starting.checker_of(run) if cases and config.validates_support else None
     starting.check_attention(run, validates=bool(cases))
 
     # The state, after what needs its memory for a while.
@@ -93,7 +94,7 @@ def _train_to_end(run: Run, rates: starting.Rates, workdir: WorkDirectory, mesh:
             workdir, training.log_every, clock, track, starting.events_mode(run, cases, path)
         )
         logs.forget_after(report.step - report.is_unfinished)
-        validation = starting.validation_of(run, cases, saving, mesh) if cases else None
+        validation = starting.validation_of(run, cases, saving, mesh, checker) if cases else None
         recorders: list[loop.Callback] = [validation, logs] if validation else [logs]
         stack.enter_context(saving.finishing(logs))
 

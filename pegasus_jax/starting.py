@@ -222,18 +222,19 @@ def events_mode(run: Run, cases: Cases, workdir: paths.Path) -> int:
     return narrowest_mode(run.tasks, workdir) if shows_text else paths.PUBLIC
 
 
-def validation_of(run: Run, cases: Cases, saving: Saving, mesh: Mesh) -> Validation:
+def validation_of(
+    run: Run, cases: Cases, saving: Saving, mesh: Mesh, checker: Checker | None
+) -> Validation:
     config, layout, about = run.config, run.layout, saving.describer.about
     at_once = layout._replace(rows=layout.rows // config.step.microbatches)
     has_rouge = run.stage == "finetune" and layout.target_length > 0
-    checking = None
-    if config.validates_support:
-        path = saving.workdir.path
+    path, saved = saving.workdir.path, None
+    if checker:
         saved = hosts.together(lambda: open_checks(path, narrowest_mode(run.tasks, path)))
-        checking = functools.partial(checker_of(run).checks, saved=saved)
     given = cases, about, config.training, config.compute, at_once, mesh
-    validator = Validator(*given, has_rouge=has_rouge, checks=checking)
-    return Validation(validator, config.training, saving)
+    validator = Validator(*given, has_rouge=has_rouge, checker=checker, saved=saved)
+    blends = config.calibration.rank_by == SUPPORT
+    return Validation(validator, config.training, saving, blends=blends)
 
 
 def compiled_step(

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from pegasus_jax.data.readers import Fields
     from pegasus_jax.inference.batch_job import BatchJob
     from pegasus_jax.inference.grouping import Grouping
+    from pegasus_jax.metrics.support import Check
 
 
 def add_commands(commands: Commands) -> None:
@@ -127,16 +128,16 @@ def _print_summaries(options: Options) -> None:
             if not options.n_best:
                 del facts["n_best"]
             console.show_json(facts)
-        elif options.n_best:
-            for one in result.n_best:
-                console.show(f"{number}\t{one.score:.4f}\t{_one_line(one.summary)}")
-        else:
-            console.show(_one_line(result.summary))
-        for each in (
-            (x for x in check.sentences if x.doubtful) if check and not options.json else ()
-        ):
-            console.show(f"  doubtful, support {each.support:.2f}: {_one_line(each.text)}")
-            console.show(f"    the document says: {_one_line(each.evidence) or 'nothing like it'}")
+            continue
+        ranked = [f"{number}\t{x.score:.4f}\t{_one_line(x.summary)}" for x in result.n_best]
+        best, *others = ranked if options.n_best else [_one_line(result.summary)]
+        console.show("\n".join([best, *(_doubts(check) if check else ()), *others]))
+
+
+def _doubts(check: "Check") -> Iterator[str]:
+    for each in (sentence for sentence in check.sentences if sentence.doubtful):
+        yield f"  doubtful, support {each.support:.2f}: {_one_line(each.text)}"
+        yield f"    the document says: {_one_line(each.evidence) or 'nothing like it'}"
 
 
 def _one_line(summary: str) -> str:

@@ -33,6 +33,7 @@ _PATH_SETTINGS = (
     "Data.tfds_dir",
     "Data.validation_files",
     "Data.vocab",
+    "Training.checker",
     "Training.init_from",
 )
 _INCLUDE = re.compile(r"^include '(?:gin/)?(.*)'$", re.MULTILINE)
@@ -209,7 +210,7 @@ def checked(name: str, value: Any, kind: Any) -> Any:
         return tuple(_absolute(module) if module.endswith(".py") else module for module in value)
     if name in ("Data.files", "Data.validation_files") and isinstance(value, str):
         value = (value,)
-    if name == "Training.init_from" and is_hub_name(value):
+    if name in ("Training.init_from", "Training.checker") and is_hub_name(value):
         return value
     return _absolute(value) if name in _PATH_SETTINGS else value
 

@@ -71,7 +71,7 @@ RULES = {
     "Training.lower_is_better":     Rule("fixed",  "resume", "pf",   "pf"),
     "Training.patience":            Rule("free",   "resume", "pf",   "pf"),
     "Training.drop_unsupported":    Rule("fixed",  "resume", "f",    "f"),
-    "Training.checker":             Rule("fixed",  "resume", "f",    "f"),
+    "Training.checker":             Rule("moves",  "resume", "f",    "f"),
     "Training.trackers":            Rule("free",   "resume", "pf",   ""),
 
     "Optimizer.learning_rate":      Rule("free",   "resume", "pf",   "pf", is_derived=True),

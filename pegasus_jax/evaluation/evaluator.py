@@ -22,7 +22,7 @@ from pegasus_jax.inference.resuming import summarize_rest
 from pegasus_jax.inference.saved_checks import SavedChecks
 from pegasus_jax.inference.writer import Result, Writer
 from pegasus_jax.metrics import rouge
-from pegasus_jax.runtime import hosts, paths
+from pegasus_jax.runtime import hosts, paths, stop
 from pegasus_jax.text.window import Input
 from pegasus_jax.text.words import language_code
 
@@ -133,7 +133,8 @@ def evaluate(
             checks = hosts.together(
                 lambda: SavedChecks(saved.path, saved.journal.mode) if saved else None
             )
-            given = given.checked_by(checker, checks)
+            with stop.listening():
+                given = given.checked_by(checker, checks)
         return hosts.from_first(lambda: _scores(given, metrics(outputs), saved))
 
     with contextlib.ExitStack() as leases:

@@ -84,7 +84,7 @@ def _first_of(group: Names, names: Sequence[str]) -> str:
 
 def read_records(name: paths.PathLike, wanted: Wanted) -> Iterator[Record]:
     """Plain text has a row in each line of one file, or in each of several files."""
-    files, said = data_files(name), set[str]()
+    files, said = data_files(name), {"'prediction' and 'reference'"}  # That goes without saying.
     wanted = dataclasses.replace(wanted, text_unit="line" if len(files) == 1 else "file")
     for file in files:
         counts, split = collections.Counter[str](), len(wanted.needed)

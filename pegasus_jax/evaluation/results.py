@@ -170,7 +170,9 @@ class Results(ResumableFolder[Setup]):
     def rewrite(self, setup: Setup, rows: Sequence[Prediction]) -> None:
         """Leaves these rows alone in the folder. Further ones can then be saved."""
         self.lease.check(now=True)
-        self.check_ours()  # Again, since hours may have passed.
+        earlier = self.check_ours()  # Again, since hours may have passed.
+        if earlier and earlier.data != setup.data:
+            Journal(self.path / CHECKS).remove()  # It quotes the other data.
         for file in filter(paths.exists, self.products()):
             file.unlink()
         self.start(vars(setup))

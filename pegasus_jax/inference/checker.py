@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.special
 
+from pegasus_jax.checkpoints.checkpoint import Checkpoint
 from pegasus_jax.decoding.labels import BatchLabeller
 from pegasus_jax.errors import RunError, UserError, require
 from pegasus_jax.inference.countdown import Countdown, heed_a_stop
@@ -63,6 +64,21 @@ class _Claim:
         return CheckedSentence(self.text, support, quote, support < DOUBTFUL_BELOW)
 
 
+def open_checker(name: paths.PathLike, opened: Callable[[Any], Checkpoint]) -> Checkpoint:
+    require(name != "", "--checker is empty. Check the command for an unset variable.")
+    try:
+        source = opened(name)
+    except (UserError, RunError) as error:
+        remedy = "Or name another checker, as in --checker google/flan-t5-base."
+        raise UserError(f"The checker {name} cannot be opened. {error} {remedy}") from error
+    require(
+        source.about.model.family == "t5" and source.about.decoder_trained,
+        f"{name} is no checker, which is a T5 that answers yes or no. Give --checker a MiniCheck "
+        "or a Flan-T5, such as google/flan-t5-base.",
+    )
+    return source
+
+
 class Checker:
     """Checks summaries against their documents with a MiniCheck or a Flan-T5 checkpoint.
 
@@ -78,18 +94,8 @@ class Checker:
     ) -> None:
         hosts.connect()
         name = DEFAULT_CHECKER if checkpoint is None else checkpoint
-        require(name != "", "--checker is empty. Check the command for an unset variable.")
-        try:
-            self._source = open_on_all_hosts(name)
-        except (UserError, RunError) as error:
-            remedy = "Or name another checker, as in --checker google/flan-t5-base."
-            raise UserError(f"The checker {name} cannot be opened. {error} {remedy}") from error
-        about, self.name = self._source.about, str(name)
-        require(
-            about.model.family == "t5" and about.decoder_trained,
-            f"{name} is no checker, which is a T5 that answers yes or no. Give --checker a "
-            "MiniCheck or a Flan-T5, such as google/flan-t5-base.",
-        )
+        self._source, self.name = open_checker(name, open_on_all_hosts), str(name)
+        about, self._has_warned = self._source.about, False
         self.vocabulary, self._mesh = about.vocabulary, make_mesh(mesh or MeshConfig())
         answers = (answer for each in _QUESTIONS for answer in (*each.yes, *each.no))
         self._labels = {answer: self.vocabulary.encode(answer)[0] for answer in answers}
@@ -125,16 +131,19 @@ class Checker:
         language, rest, done = language_code(language), iter(pairs), 0
         progress = Countdown(0, total, "summaries checked") if total else None
 
-        def next_group() -> list[Any]:
-            group, characters = [], 0
+        def next_group() -> tuple[list[Any], list[Any]]:
+            """Each pair's key, with its check or with its document's number and its summary."""
+            group, documents = [], dict[tuple[str, ...], int]()
             for document, summary in itertools.islice(rest, size):
-                sources = list(sources_of(document))
+                sources = tuple(sources_of(document))
                 key = key_of(self.digest, language, sources, summary)
-                known = saved and saved.get(key)
-                group.append([key, dataclasses.asdict(known) if known else [sources, summary]])
-                if (characters := characters + sum(map(len, sources))) > MOST_CHARACTERS:
+                if known := saved and saved.get(key):
+                    group.append([key, dataclasses.asdict(known)])
+                    continue
+                group.append([key, [documents.setdefault(sources, len(documents)), summary]])
+                if sum(map(len, itertools.chain(*documents))) > MOST_CHARACTERS:
                     break
-            return group
+            return group, list(documents)
 
         def after_batch() -> None:
             if progress:  # A long document's parts may take minutes.
@@ -147,8 +156,8 @@ class Checker:
                 stack.callback(saved.flush)
             if progress:
                 stack.enter_context(progress.bar)
-            while group := hosts.from_first(next_group):
-                wanted = {key: each for key, each in group if isinstance(each, list)}
+            for group, documents in iter(lambda: hosts.from_first(next_group), [[], []]):
+                wanted = {key: (documents[x[0]], x[1]) for key, x in group if isinstance(x, list)}
                 found = self._checked(list(wanted.values()), language, after_batch)
                 new = dict(zip(wanted, found, strict=True))
                 hosts.together(lambda: saved.add(new) if saved else None)  # noqa: B023
@@ -205,12 +214,26 @@ class Checker:
             for sources, text in pairs
         ]
         claims = [x for own in summaries for x in own if x.premise and x.support < DOUBTFUL_BELOW]
+        claims = [claim for claim in claims if self._can_read(claim.text)]
         try_on([(claim, claim.premise) for claim in claims])
         doubtful = (claim for claim in claims if claim.support < DOUBTFUL_BELOW)
         try_on([(x, part) for x in doubtful for part in x.evidence.parts() if part != x.premise])
         for own in summaries:
             sentences = tuple(claim.checked() for claim in own)
             yield Check(min((each.support for each in sentences), default=0.0), sentences)
+
+    def _can_read(self, text: str) -> bool:
+        """To a T5, all Chinese sentences are one. What it cannot read, it cannot support."""
+        kept = self.vocabulary.decode(self.vocabulary.encode(text))
+        is_read = 2 * sum(map(str.isalpha, kept)) >= sum(map(str.isalpha, text))
+        if not (is_read or self._has_warned):
+            log.warning(
+                "The vocabulary of %s lacks the letters of %r, so such sentences have no support. "
+                "Give --checker a model of that language.",
+                *(self.name, text[:40]),
+            )
+            self._has_warned = True
+        return is_read
 
     def _answers(
         self, question: Question, pairs: Sequence[tuple[str, str]], after_batch: Callable[[], None]

@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 Facts = dict[str, Any]
 
 _RULES = "Objective.sentence_rules"  # Always 1 in the first release. The second's default was 2.
+# A task's metric of such a name now goes by another.
+_NOW_OURS = re.compile(r"^((?:validation_)?(?:.*/)?)(support|unsupported_facts)$")
 CUT = {"Data.long_documents": "cut"}  # All that those releases could do.
 # The model's settings that entered a digest: these always, and those unless they had this value.
 # fmt: off
@@ -40,6 +42,8 @@ def _checkpoint_2(facts: Facts) -> Facts:
     trained = [each["stage"] for each in stages if each["stage"] in ("pretrain", "finetune")]
     if config:  # The first release read whole folders, and a position refers to those files.
         kept = {key: value for key, value in config.items() if key != _RULES}
+        for key in filter(kept.get, ("Training.best_metric", "Calibration.rank_by")):
+            kept[key] = _NOW_OURS.sub(r"\1task_\2", kept[key])
         run = run | {
             "config": {"Data.splits_by_name": False, "Model.family": model["family"]} | CUT | kept
         }

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -31,6 +32,7 @@ class Evidence:
     def __init__(self, sources: Sequence[str], vocabulary: Vocabulary, language: str) -> None:
         self._passages = Passages(sources, vocabulary, language, LONGEST_PASSAGE)
         self._language, self.text = language, self._passages.text
+        self._size_P = self._passages.most_tokens_P
         self._everything: Premise = list(range(len(self._passages.all)))
         self._by_spelling = {_spelling(self.text([at])): at for at in self._everything}
         self._holders: dict[str, list[int]] = collections.defaultdict(list)
@@ -39,7 +41,7 @@ class Evidence:
                 self._holders[term].append(at)
 
     def copied_from(self, claim: str) -> Premise | None:
-        """The sentence that is the claim, but for spaces and case."""
+        """The sentence that is the claim, but for case and the spaces around its marks."""
         at = self._by_spelling.get(_spelling(claim))
         return None if at is None else [at]
 
@@ -47,14 +49,14 @@ class Evidence:
         """The passages that between them have the most of the claim's words."""
         chosen, room = list[int](), _NEAREST_TOKENS
         for at, _ in self._by_gain(claim, self._everything):
-            if (room := room - self._passages.size_P[at]) < 0 and chosen:
+            if (room := room - self._size_P[at]) < 0 and chosen:
                 break
             chosen.append(at)
         return sorted(chosen)
 
     def parts(self) -> Iterator[Premise]:
         """All of the text. Neighbours share a passage, so that none loses what it refers to."""
-        sizes, part = self._passages.size_P, list[int]()
+        sizes, part = self._size_P, list[int]()
         for at in self._everything:
             if len(part) > 1 and sizes[part].sum() + sizes[at] > _PART_TOKENS:
                 yield part
@@ -90,4 +92,4 @@ class Evidence:
 
 
 def _spelling(text: str) -> str:
-    return "".join(text.casefold().translate(PLAIN_QUOTES).split())
+    return " ".join(re.findall(r"\w+|\S", text.casefold().translate(PLAIN_QUOTES)))

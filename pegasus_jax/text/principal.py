@@ -41,13 +41,18 @@ class Passages:
         sentences = list(_sentences(sources, language))
         sized = list(within(min(room, LONGEST_PASSAGE), sentences, vocabulary))
         self.all = [passage for passage, _ in sized]
-        self.size_P = np.array([max(size, 1) for _, size in sized])
+        self._size_P = np.array([max(size, 1) for _, size in sized])
         self._source_P = np.array([each.source for each in self.all])
         self._line_P = np.array([each.line for each in self.all])
         speakers = list({each.speaker for each in self.all})
         encoded = vocabulary.encode_parts([("\n", name.strip()) for name in speakers])
         sizes = {name: len(ids) * bool(name) for name, ids in zip(speakers, encoded, strict=True)}
         self._speaker_P = np.array([sizes[each.speaker] for each in self.all])
+
+    @property
+    def most_tokens_P(self) -> np.ndarray:
+        """With its speaker's."""
+        return self._size_P + self._speaker_P
 
     def text(self, choice: Sequence[int]) -> str:
         """In the order in which they were written. No sentence gets another speaker."""
@@ -83,7 +88,7 @@ class Passages:
     def _sizes_in(self, order: np.ndarray) -> np.ndarray:
         """The first of each turn has its speaker's tokens too."""
         opens_a_turn = np.diff(self._line_P[order], prepend=-1) != 0
-        return self.size_P[order] + self._speaker_P[order] * opens_a_turn
+        return self._size_P[order] + self._speaker_P[order] * opens_a_turn
 
     def _chosen(self, kept: Iterator[int]) -> Iterator[int]:
         """Uses only arithmetic that every processor rounds alike."""
@@ -93,7 +98,7 @@ class Passages:
         heard = np.zeros(self._source_P.max() + 1, int)  # Tokens, by source.
         sources = len(np.unique(self._source_P))
         is_free_P, speaker_P, room = np.ones(len(line_P), bool), self._speaker_P.copy(), self._room
-        while (fits_P := is_free_P & ((cost_P := self.size_P + speaker_P) <= room)).any():
+        while (fits_P := is_free_P & ((cost_P := self._size_P + speaker_P) <= room)).any():
             number = next((each for each in kept if fits_P[each]), None)
             if number is None:
                 # Each source gets a sentence, and then half the room is shared out equally.
@@ -106,7 +111,7 @@ class Passages:
                 )
                 wanted_P = next(both for claim in claims if (both := claim & fits_P).any())
                 worth_N = (others_W / (said_W + _SATURATION))[word_N]
-                gain_P = np.bincount(passage_N, worth_N, len(line_P)) / np.sqrt(self.size_P)
+                gain_P = np.bincount(passage_N, worth_N, len(line_P)) / np.sqrt(self._size_P)
                 number = int(np.where(wanted_P, gain_P, -1).argmax())
             yield number
             room -= cost_P[number]

@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,11 +22,13 @@ from pegasus_jax.decoding.settings import Settings
 from pegasus_jax.errors import Preempted, UserError, suggest
 from pegasus_jax.evaluation.cases import Case, collect_cases, untrained
 from pegasus_jax.evaluation.task_metrics import Outputs, TaskMetrics
+from pegasus_jax.inference.checker import Checker
+from pegasus_jax.inference.saved_checks import SavedChecks
 from pegasus_jax.inference.writer import as_text
 from pegasus_jax.loading.weights import load_weights
 from pegasus_jax.metrics import rouge
 from pegasus_jax.metrics.facts import unsupported_facts
-from pegasus_jax.metrics.support import FACTS, SUPPORT, Check
+from pegasus_jax.metrics.support import FACTS, SUPPORT
 from pegasus_jax.model import lora
 from pegasus_jax.model.config import ComputeConfig
 from pegasus_jax.model.family import pattern_of
@@ -44,7 +46,6 @@ log = logging.getLogger(__name__)
 
 Cases = Mapping[BoundTask, Sequence[Case]]
 Scores = dict[str, float]  # Over all tasks by NAME, and in a mixture for each by TASK/NAME too.
-Checks = Callable[[Iterable[tuple[str, str]], str], Iterable[Check]]  # Of pairs in a language.
 Samples = dict[str, list[tuple[Case, str]]]  # Some cases of each task, with their summaries.
 
 _DECODED_TOGETHER = 32
@@ -97,10 +98,12 @@ class Validator:
         mesh: Mesh,
         *,
         has_rouge: bool,
-        checks: Checks | None = None,
+        checker: Checker | None = None,
+        saved: SavedChecks | None = None,
     ) -> None:
         """`layout` is of as many rows as go through the model at once."""
-        self._cases, self._about, self.mesh, self._checks = cases, about, mesh, checks
+        self._cases, self._about, self.mesh = cases, about, mesh
+        self._checker, self._saved = checker, saved
         self._has_rouge, self._samples = has_rouge, training.validation_samples
         self._metrics = {task: TaskMetrics(task, own) for task, own in cases.items()}
         layout = layout._replace(candidates=0)
@@ -121,6 +124,7 @@ class Validator:
         }
         settings: dict[str, Any] = {"languages": list(self._languages.values())}
         settings["metrics"] = [metrics.digest for metrics in self._metrics.values()]
+        settings |= {"checker": checker.digest} if checker else {}
         if self._decoded:
             greedy = {"beam_size": 1, "temperature": 0.0} if training.greedy_validation else {}
             decoding = about.decoding_with(greedy)
@@ -143,7 +147,7 @@ class Validator:
 
     def names(self) -> Iterator[str]:
         """Of the scores. The tasks' own come last: only running their functions tells them."""
-        usual = (name for name in _OUR_NAMES if name != SUPPORT or self._checks)
+        usual = (name for name in _OUR_NAMES if name != SUPPORT or self._checker)
         ours = dict.fromkeys(usual if self._has_rouge else ["loss"], 0.0)
         yield from self._with_tasks(ours, dict.fromkeys(self._cases, ours))
         own = {task: _rehearsed(metrics) for task, metrics in self._metrics.items()}
@@ -183,8 +187,10 @@ class Validator:
         pairs = [(case.document, text) for case, text in zip(cases, summaries, strict=True)]
         shares = rouge.f1_per_example(summaries, [case.reference for case in cases], language)
         shares[FACTS] = [bool(unsupported_facts(text, whole, language)) for whole, text in pairs]
-        if self._checks:
-            shares[SUPPORT] = [each.support for each in self._checks(pairs, language)]
+        if self._checker:
+            shares[SUPPORT] = [
+                x.support for x in self._checker.checks(pairs, language, self._saved)
+            ]
         return shares
 
     def _with_tasks(self, overall: Scores, by_task: Mapping[BoundTask, Scores]) -> Scores:
@@ -222,7 +228,16 @@ class Validator:
 class Validation(Callback):
     """Scores the weights every so many steps and at the last, and acts on the scores."""
 
-    def __init__(self, validator: Validator, training: TrainingConfig, saving: Saving) -> None:
+    def __init__(
+        self,
+        validator: Validator,
+        training: TrainingConfig,
+        saving: Saving,
+        *,
+        blends: bool = False,
+    ) -> None:
+        """If it `blends`, support counts beside ROUGE, as it does in ranking the candidates."""
+        self._blends = blends
         self._validator, self._training, self._saving = validator, training, saving
         self._workdir, self._metric = saving.workdir, training.best_score
         if self._metric and self._metric not in validator.names():
@@ -296,10 +311,10 @@ class Validation(Callback):
             streak |= {"measure": measure, "start": merits.get(0)}
 
     def _merit(self, scores: Scores) -> float | None:
-        """Higher is better. By default ROUGE-1, -2 and -L with any support, or else a low loss."""
+        """Higher is better. By default the mean of ROUGE-1, -2 and -L, or else a low loss."""
         if not self._metric and "rouge1" in scores:
             closeness = sum(scores[f"rouge{kind}"] for kind in "12L") / 3
-            return blended(closeness, scores[SUPPORT]) if SUPPORT in scores else closeness
+            return blended(closeness, scores[SUPPORT]) if self._blends else closeness
         name = self._metric or "loss"
         if name not in scores:
             return None

@@ -93,6 +93,20 @@ def test_a_doubtful_sentence_is_tried_on_all_of_a_long_document(literal):
     assert max(map(len, checker.vocabulary.encode_all(read))) < 512
 
 
+def test_a_conversations_premises_count_its_speakers(literal):
+    checker = Checker(literal.name)
+    checker.check(
+        ["\n".join(f"The heavy yellow teacher: dog {n}." for n in range(300))], ["A cat."]
+    )
+    assert max(map(len, checker.vocabulary.encode_all([x for x, _ in literal.asked]))) <= 384
+
+
+def test_what_it_cannot_read_or_is_no_true_copy_has_no_full_support(literal, caplog):
+    given = ["公司雇用了四百名员工。", "It is now here."], ["公司雇用了四百名。", "It is nowhere."]
+    assert Checker(literal.name).support(*given) == [0, 0.3]
+    assert "lacks the letters" in caplog.text
+
+
 def test_a_sentence_of_any_length_is_checked_whole(literal):
     (check,) = Checker(literal.name).check(["cat " * 900], ["cat " * 900 + "dog"])
     assert [each.doubtful for each in check.sentences][-2:] == [False, True]

@@ -19,6 +19,7 @@ from pegasus_jax.config.sections import RunConfig, default_values
 from pegasus_jax.config.table import rule
 from pegasus_jax.errors import RunError, UserError
 from pegasus_jax.evaluation import results
+from pegasus_jax.inference.saved_checks import CHECKS
 from pegasus_jax.loading.opening import open_checkpoint
 from pegasus_jax.model.config import ModelConfig
 from pegasus_jax.runtime import paths
@@ -30,7 +31,7 @@ from pegasus_jax.store.origin import Origin
 from pegasus_jax.text.window import unusual
 from pegasus_jax.training import candidates
 from pegasus_jax.training.config import TrainingConfig
-from pegasus_jax.training.ownership import check_workdir
+from pegasus_jax.training.ownership import UNSUPPORTED, check_workdir
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,10 @@ _DEFAULTS = default_values()
 _STEPS = "Training.steps"
 _DECISIVE_FLAGS = "--split", "--limit", "--references"
 # From a shorter run. The manifest is first, since it marks the folder as a run's.
-_CARRIED = "manifest.json", "config.gin", "metrics.jsonl", candidates.FILE, "tensorboard", "best"
+_CARRIED = (
+    *("manifest.json", "config.gin", "metrics.jsonl", "tensorboard", "best"),
+    *(candidates.FILE, UNSUPPORTED, CHECKS),
+)
 _PLACES = "Training.init_from", "Data.sources", "Data.files", "Data.validation_files"
 
 

@@ -28,9 +28,11 @@ from pegasus_jax.decoding.settings import check_decoding
 from pegasus_jax.errors import UserError, require
 from pegasus_jax.inference.archive import find_files
 from pegasus_jax.inference.batch_job import BatchJob
+from pegasus_jax.inference.checker import open_checker
 from pegasus_jax.inference.job_folder import JobFolder
 from pegasus_jax.interop.folders import is_hub_name
 from pegasus_jax.loading.opening import open_checkpoint
+from pegasus_jax.metrics.support import DEFAULT_CHECKER
 from pegasus_jax.runtime import paths
 from pegasus_jax.runtime.devices import slice_shape
 from pegasus_jax.tpu.pod.bundle import Cargo
@@ -84,7 +86,10 @@ class Checks:
             self._hub_model = init_from
         elif init_from and not resumed:
             self._check_visible("--init-from", init_from)
-        self._check_checker(config.training.checker)
+        if config.checks and not resumed:
+            self._check_checker(
+                DEFAULT_CHECKER if (own := config.training.checker) is None else own
+            )
         site = Site(shards, hosts, workdir, resumed, _Sample(self), self.can_read)
         run = resolve_run(stage, config, site)
         for task in run.tasks:
@@ -121,9 +126,13 @@ class Checks:
         source.open(task.data.train_split)
         source.open("validation")
 
-    def _check_checker(self, name: str | None) -> None:
+    def _check_checker(self, name: str) -> None:
         if name and not is_hub_name(name):
             self._check_visible("--checker", name)
+        if self.offline and is_hub_name(name):
+            self.unchecked.append(f"the checker {name}")
+        elif self.can_read(name):
+            open_checker(name, open_checkpoint)
 
     def _check_visible(self, what: str, path: str, then: str = "") -> None:
         require(
@@ -184,7 +193,8 @@ class BatchChecks(Checks):
             self._hub_model = self.checkpoint
         else:
             self._check_visible("--checkpoint", self.checkpoint)
-        self._check_checker(self.checker)
+        if self.checker is not None:
+            self._check_checker(self.checker)
         is_known = self.can_read(self.checkpoint)
         if is_known:
             name = self.checkpoint

@@ -140,7 +140,7 @@ def test_a_batch_job_gets_its_files_and_flags(dry_run):
 
 
 def test_no_flag_of_a_batch_job_is_lost_on_its_way(dry_run):
-    flags = "--keep", "id", "--n-best", 2, "--batch-size", 3, "--json"
+    flags = "--keep", "id", "--n-best", 2, "--batch-size", 3, "--json", "--check"
     arrived = [
         settings_of(dry_run(*flags, *grouping, stage="summarize").json)[0]
         for grouping in (["--together"], ["--group-by", "story"])
@@ -148,7 +148,8 @@ def test_no_flag_of_a_batch_job_is_lost_on_its_way(dry_run):
     add_summarize_flags(parser := argparse.ArgumentParser())
     usual = vars(parser.parse_args(["--checkpoint", "none"]))
     lost = {name for name in usual if all(vars(each)[name] == usual[name] for each in arrived)}
-    assert {name for name in lost if "." not in name} == {"mesh", "gin_file"}  # Go as bindings.
+    # The first two go as bindings, and the last as --checker.
+    assert {name for name in lost if "." not in name} == {"mesh", "gin_file", "check"}
 
 
 def test_modules_and_shipped_files_are_there_in_the_pod(dry_run, tmp_path):
