@@ -288,4 +288,4 @@ def _last_names(value: Any) -> Any:
         return {key: _last_names(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_last_names, value))
-    return value if value.startswith(TFDS_PREFIX) else value.rpartition("/")[2]
+    return value if not value or value.startswith(TFDS_PREFIX) else value.rpartition("/")[2]

@@ -133,7 +133,7 @@ class Checker:
 
         def next_group() -> tuple[list[Any], list[Any]]:
             """Each pair's key, with its check or with its document's number and its summary."""
-            group, documents = [], dict[tuple[str, ...], int]()
+            group, documents = list[Any](), dict[tuple[str, ...], int]()
             for document, summary in itertools.islice(rest, size):
                 sources = tuple(sources_of(document))
                 key = key_of(self.digest, language, sources, summary)
