@@ -1,5 +1,6 @@
 """evaluate, score and compare."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -185,9 +186,10 @@ def _show_differences(found: Mapping[str, Any], names: Sequence[str]) -> None:
 
 
 def _show_table(table: Sequence[Sequence[str]]) -> None:
-    width = max(len(row[0]) for row in table)
+    first, *widths = (max(map(len, x)) for x in itertools.zip_longest(*table, fillvalue=""))
     for name, *cells in table:
-        console.show((name.ljust(width) + "".join(f"  {cell:>14}" for cell in cells)).rstrip())
+        padded = (f"  {cell:>{max(width, 14)}}" for cell, width in zip(cells, widths, strict=False))
+        console.show((name.ljust(first) + "".join(padded)).rstrip())
 
 
 def _show(scores: Mapping[str, Any], *, as_json: bool) -> None:
