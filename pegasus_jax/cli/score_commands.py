@@ -10,7 +10,7 @@ from pegasus_jax.errors import require
 
 if TYPE_CHECKING:
     from pegasus_jax.evaluation.comparison import OwnMetrics
-    from pegasus_jax.evaluation.prediction_files import Reading
+    from pegasus_jax.evaluation.prediction_files import Places
 
 _REFERENCES_HELP = "files that hold the references, joined by `id` or else in order"
 
@@ -95,7 +95,7 @@ def score(options: Options) -> None:
     from pegasus_jax.evaluation import scores
 
     write_report, metrics = _report_writer(options, [options.file]), _own_metrics(options)
-    given = scores.read_predictions(options.file, _reading(options)).with_language(options.language)
+    given = scores.read_predictions(options.file, _places(options)).with_language(options.language)
     own = metrics(list(given.rows)) if metrics else {}
     if checker := decoding_flags.open_checker(options):
         given = given.checked_by(checker)
@@ -110,10 +110,10 @@ def compare(options: Options) -> None:
     from pegasus_jax.evaluation import comparison, scores
 
     write_report, metrics = _report_writer(options, options.systems), _own_metrics(options)
-    given, reading = dict[str, scores.Predictions](), _reading(options)
+    given, places = dict[str, scores.Predictions](), _places(options)
     for number, name in enumerate(options.systems, 1):
         label = f"{name} ({number})" if name in given else name
-        given[label] = scores.read_predictions(name, reading, is_for_others=True)
+        given[label] = scores.read_predictions(name, places, is_for_others=True)
     checker = decoding_flags.open_checker(options)
     found = comparison.compare(given, options.language, checker, metrics)
     write_report(lambda report: report.render_comparison(found))
@@ -123,10 +123,10 @@ def compare(options: Options) -> None:
         _show_differences(found.as_json(), list(found.differences[0]))
 
 
-def _reading(options: Options) -> "Reading":
-    from pegasus_jax.evaluation.prediction_files import Reading
+def _places(options: Options) -> "Places":
+    from pegasus_jax.evaluation.prediction_files import Places
 
-    return Reading(
+    return Places(
         tuple(options.references),
         options.prediction_field,
         tuple(options.reference_field or ()),

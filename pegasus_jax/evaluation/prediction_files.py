@@ -32,7 +32,7 @@ _DOCUMENTS_BESIDE_REFERENCES = "article", "text", "dialogue"
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
+class Places:
     """Where the texts are. A field that is not named has a usual name."""
 
     reference_files: Sequence[str] = ()
@@ -66,29 +66,29 @@ class FileRow(Prediction):
         return self.reference, *self.alternatives
 
 
-def read_rows(name: paths.PathLike, reading: Reading) -> Collection[FileRow]:
-    ours = reading.wanted(_PREDICTIONS, (*_REFERENCES, SEVERAL))
-    if reading.reference_files:  # In a file of its own, `summary` is whichever side that holds.
-        ours = reading.wanted((*_PREDICTIONS, "summary"), ())
+def read_rows(name: paths.PathLike, places: Places) -> Collection[FileRow]:
+    ours = places.wanted(_PREDICTIONS, (*_REFERENCES, SEVERAL))
+    if places.reference_files:  # In a file of its own, `summary` is whichever side that holds.
+        ours = places.wanted((*_PREDICTIONS, "summary"), ())
     usual = *_REFERENCES, "summary", "abstract", SEVERAL
-    theirs = reading.wanted((), usual, _DOCUMENTS_BESIDE_REFERENCES)
+    theirs = places.wanted((), usual, _DOCUMENTS_BESIDE_REFERENCES)
     records = spooled(read_records(name, ours))
     require(bool(records), f"{name} has no rows. Give it a prediction in each.")
-    for other in reading.reference_files:
-        if other not in reading.references:
-            reading.references[other] = list(read_records(other, theirs))
-        records = spooled(_joined(records, reading.references[other], (str(name), other)))
+    for other in places.reference_files:
+        if other not in places.references:
+            places.references[other] = list(read_records(other, theirs))
+        records = spooled(_joined(records, places.references[other], (str(name), other)))
     lacking = sum(each.document is None for each in records)
     require(
-        lacking < len(records) or not reading.input_field,
-        f"No row has a document in the field {reading.input_field!r}. Check --input-field.",
+        lacking < len(records) or not places.input_field,
+        f"No row has a document in the field {places.input_field!r}. Check --input-field.",
     )
     if 0 < lacking < len(records):
         log.warning(
             "%d of %d rows have no document, so the scores that need one are left out.",
             *(lacking, len(records)),
         )
-    if reading.reference_files and all(x.prediction == x.references[0] for x in records):
+    if places.reference_files and all(x.prediction == x.references[0] for x in records):
         log.warning("Every prediction of %s is its reference. Check --prediction-field.", name)
     return spooled(
         FileRow(index, x.prediction, x.references[0], x.document, x.references[1:], x.keys)
@@ -110,10 +110,10 @@ def in_order_of(
                 f"{name} has {extra.total():,} example(s) that {lacking} lacks, such as "
                 f"{what(key)}{', repeated' * (key in other)}. Give files of the same examples."
             )
-    places = collections.defaultdict[Hashable, list[int]](list)
+    by_key = collections.defaultdict[Hashable, list[int]](list)
     for place in reversed(range(len(theirs))):
-        places[theirs[place]].append(place)
-    return [places[key].pop() for key in ours]
+        by_key[theirs[place]].append(place)
+    return [by_key[key].pop() for key in ours]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 
 from pegasus_jax.errors import require
 from pegasus_jax.evaluation import results
-from pegasus_jax.evaluation.prediction_files import Reading, read_rows
+from pegasus_jax.evaluation.prediction_files import Places, read_rows
 from pegasus_jax.evaluation.results import Prediction, Setup
 from pegasus_jax.inference.saved_checks import SavedChecks
 from pegasus_jax.metrics import bleu, intervals, rouge, style
@@ -181,17 +181,17 @@ def _lead_baseline(
 
 
 def read_predictions(
-    name: paths.PathLike, reading: Reading | None = None, *, is_for_others: bool = False
+    name: paths.PathLike, places: Places | None = None, *, is_for_others: bool = False
 ) -> Predictions:
     """An evaluation's folder, or its predictions.jsonl, is read as that evaluation scored it.
 
-    That holds for any `reading` if it `is_for_others`, which are not evaluations.
+    That holds for any `places` if it `is_for_others`, which are not evaluations.
     """
-    path, reading = paths.as_path(name), reading or Reading()
+    path, places = paths.as_path(name), places or Places()
     folder = path.parent if path.name == results.PREDICTIONS else path
     setup = results.read_setup(folder) if results.SETUP in paths.names_in(folder) else None
     language = setup.language if setup else None
-    if setup and (is_for_others or reading == Reading(encoding=reading.encoding)):
+    if setup and (is_for_others or places == Places(encoding=places.encoding)):
         rows, path = results.read_predictions(folder), folder / results.PREDICTIONS
         if rows and results.digest_rows(rows) == setup.rows:
             return Predictions(rows, language, setup, results.read_checks(folder, rows))
@@ -204,6 +204,4 @@ def read_predictions(
             log.warning("%s", progress)
             return Predictions(rows, language)
         log.warning("%s was edited, so it is scored as any other file is.", path)
-    return Predictions(
-        read_rows(folder / results.PREDICTIONS if setup else name, reading), language
-    )
+    return Predictions(read_rows(folder / results.PREDICTIONS if setup else name, places), language)

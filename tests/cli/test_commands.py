@@ -352,7 +352,10 @@ def test_pretraining_from_python_needs_only_data(tmp_path):
         (["--batch-size", 12], "such as 8 or 16"),
         (["--mesh", "data=3"], "does not fit the 8 device(s)"),
         (["--mesh", "model=2"], "data, fsdp or tensor"),
-        (["--model", "huge"], "Choose from: base, large, long, long_base, long_large, small"),
+        (
+            ["--model", "huge"],
+            "Choose from: base, chunks, large, long, long_base, long_large, small",
+        ),
         (["--objective", "ind-orig"], "Did you mean 'ind_orig'"),
         (["--vocab", "absent.model"], "no vocabulary file"),
         (["--module", "absent.py"], "does not exist"),

@@ -21,7 +21,7 @@ import pytest
 
 from benchmarks import batch_soak
 from pegasus_jax.decoding.batches import Decoded
-from pegasus_jax.inference import job_folder, outputs, resuming, writer
+from pegasus_jax.inference import countdown, job_folder, outputs, resuming, writer
 from pegasus_jax.loading.opening import open_checkpoint
 from pegasus_jax.runtime import paths
 from pegasus_jax.store import lease
@@ -161,7 +161,7 @@ def test_sigterm_ends_with_75_and_the_heartbeat_counts_saved_rows(job, decoder, 
 
 def test_progress_tells_the_time_left_at_the_rate_since_the_first_batch(monkeypatch, caplog):
     clock = iter([0, 100, 120])
-    monkeypatch.setattr(resuming, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
+    monkeypatch.setattr(countdown, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
     caplog.set_level(logging.INFO, "pegasus_jax")
 
     def stream_ids(groups, after_batch):

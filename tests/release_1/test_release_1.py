@@ -62,12 +62,15 @@ def test_a_work_directory_goes_on_as_it_did(stored, command):
         *("--steps", 204, "--gin.Training.log_every=1"),
     )
     then = read_rows(HERE / "continued.jsonl")
-    assert metrics(stage("finetune")) == [pytest.approx(row, rel=1e-4) for row in then]
+    for row in (now := metrics(stage("finetune"))):
+        row.pop("validation_unsupported_facts", None)  # Which that release did not measure.
+    assert now == [pytest.approx(row, rel=1e-4) for row in then]
 
 
 def test_an_evaluation_is_kept_and_scored_the_same(stored, command):
     folder = stage("evaluate")
     then = json.loads((folder / "scores.json").read_text()) | {"trained_on": 0}
+    then["unsupported_facts"] = then["references"]["unsupported_facts"] = 0  # They have no names.
     assert command("score", folder, "--json").json == then
     arguments = ["evaluate", "--checkpoint", stage("finetune") / "best", SOURCES]
     again = command(*arguments, "--out", folder, "--json")

@@ -110,7 +110,7 @@ def test_each_task_is_scored_apart_on_summaries_decoded_as_configured(run):
         if not prefix:
             own = {key: statistics.fmean(expected[f"{t}/{key}"] for t in ROWS) for key in own}
         ours = {"loss": -sum(sums) / sum(len(ids) + 1 for ids in targets)}
-        ours |= score(written, references)
+        ours |= score(written, references) | {"unsupported_facts": 0}  # It knows no names.
         expected |= {prefix + name: value for name, value in (ours | own).items()}
     assert written != greedy
     row = metrics(run)[-1]

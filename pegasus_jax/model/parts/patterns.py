@@ -125,7 +125,7 @@ class Chunks(Pattern):
         stride = size - 2 * margin
         places_NC = stride * np.arange(count)[:, None] + np.arange(size)
         ids_BNC, real_BNC = (
-            x_BT.at[:, places_NC].get(mode="fill", fill_value=0) for x_BT in (ids_BT, segments_BT)
+            jnp.take(x_BT, places_NC, axis=1, fill_value=0) for x_BT in (ids_BT, segments_BT)
         )
         chunks = (x.reshape(-1, size) for x in (ids_BNC, real_BNC, real_BNC * jnp.arange(size)))
         x_BNCD = encode(*chunks).reshape(rows, count, size, -1)
