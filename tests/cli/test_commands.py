@@ -354,7 +354,7 @@ def test_pretraining_from_python_needs_only_data(tmp_path):
         (["--mesh", "model=2"], "data, fsdp or tensor"),
         (
             ["--model", "huge"],
-            "Choose from: base, chunks, large, long, long_base, long_large, small",
+            "Choose from: base, chunks, large, long, long_base",
         ),
         (["--objective", "ind-orig"], "Did you mean 'ind_orig'"),
         (["--vocab", "absent.model"], "no vocabulary file"),
