@@ -16,6 +16,7 @@ from pathlib import Path
 
 import pytest
 
+from pegasus_jax.store import formats
 from tests.jobs import run_job
 from tests.texts import everything_in, read_rows
 
@@ -214,3 +215,19 @@ def test_a_sweep_finds_its_stages_and_writes_the_same_table(command, stored, del
     if deleted == "finetune-*":  # It is named as it would be made again.
         del then[0]["models"]
     assert_as_then(rows(), then)
+
+
+@pytest.mark.parametrize(
+    ("then", "now"),
+    [
+        ("support", "task_support"),
+        ("validation_news/unsupported_facts", "validation_news/task_unsupported_facts"),
+        ("my_support", "my_support"),
+    ],
+)
+def test_a_runs_own_metric_stays_its_own_though_its_name_is_now_ours(then, now):
+    file = Path("tuned/checkpoints/120/about/checkpoint.json")
+    facts, keys = read_json(file), ("Training.best_metric", "Calibration.rank_by")
+    facts["run"]["config"] |= dict.fromkeys(keys, then)
+    settings = formats.opened("checkpoint", facts, file)["run"]["config"]
+    assert [settings[key] for key in keys] == [now, now]
