@@ -64,7 +64,7 @@ class _Claim:
         return CheckedSentence(self.text, support, quote, support < DOUBTFUL_BELOW)
 
 
-def open_checker(name: paths.PathLike, opened: Callable[[Any], Checkpoint]) -> Checkpoint:
+def checker_source(name: paths.PathLike, opened: Callable[[Any], Checkpoint]) -> Checkpoint:
     require(name != "", "--checker is empty. Check the command for an unset variable.")
     try:
         source = opened(name)
@@ -94,7 +94,7 @@ class Checker:
     ) -> None:
         hosts.connect()
         name = DEFAULT_CHECKER if checkpoint is None else checkpoint
-        self._source, self.name = open_checker(name, open_on_all_hosts), str(name)
+        self._source, self.name = checker_source(name, open_on_all_hosts), str(name)
         about, self._has_warned = self._source.about, False
         self.vocabulary, self._mesh = about.vocabulary, make_mesh(mesh or MeshConfig())
         answers = (answer for each in _QUESTIONS for answer in (*each.yes, *each.no))

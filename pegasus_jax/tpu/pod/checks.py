@@ -28,7 +28,7 @@ from pegasus_jax.decoding.settings import check_decoding
 from pegasus_jax.errors import UserError, require
 from pegasus_jax.inference.archive import find_files
 from pegasus_jax.inference.batch_job import BatchJob
-from pegasus_jax.inference.checker import open_checker
+from pegasus_jax.inference.checker import checker_source
 from pegasus_jax.inference.job_folder import JobFolder
 from pegasus_jax.interop.folders import is_hub_name
 from pegasus_jax.loading.opening import open_checkpoint
@@ -132,7 +132,7 @@ class Checks:
         if self.offline and is_hub_name(name):
             self.unchecked.append(f"the checker {name}")
         elif self.can_read(name):
-            open_checker(name, open_checkpoint)
+            checker_source(name, open_checkpoint)
 
     def _check_visible(self, what: str, path: str, then: str = "") -> None:
         require(
