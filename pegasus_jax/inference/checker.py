@@ -48,7 +48,7 @@ FLAN = Question(
 )
 _QUESTIONS = MINICHECK, FLAN
 _TRIAL = "The shop opens at nine and closes at five.", "The shop closes at five."
-_RULES = 1  # Counts the changes to how a text is checked, so that saved checks are not mixed.
+_RULES = 2  # Counts the changes to how a text is checked, so that saved checks are not mixed.
 _BATCHES_IN_A_GROUP, _USUAL_PROMPT, _DIGITS = 16, 256, 4
 
 
@@ -58,6 +58,11 @@ class _Claim:
     evidence: Evidence
     premise: Premise  # That which has supported it best.
     support: float = 0.0
+
+    def as_read(self, premise: Premise) -> str:
+        """A name in another case has other tokens, which a checker takes for another name."""
+        text = self.evidence.text(premise)
+        return text.lower() if self.text.islower() else text
 
     def checked(self) -> CheckedSentence:
         quote, support = self.evidence.quote(self.text, self.premise), round(self.support, _DIGITS)
@@ -204,7 +209,7 @@ class Checker:
             return Evidence(sources, self.vocabulary, language)
 
         def try_on(trials: Sequence[tuple[_Claim, Premise]]) -> None:
-            texts = [(claim.evidence.text(premise), claim.text) for claim, premise in trials]
+            texts = [(claim.as_read(premise), claim.text) for claim, premise in trials]
             for trial, support in zip(trials, self.probabilities(texts, after_batch), strict=True):
                 if support > trial[0].support:
                     trial[0].premise, trial[0].support = trial[1], support
