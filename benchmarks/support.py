@@ -1,6 +1,6 @@
 """flan-t5-base as a checker: its speed beside Transformers', and how often it is right on FRANK.
 
-The test split takes about an hour on two cores, and goes on after a stop:
+The test split takes about 45 minutes on two cores, and goes on after a stop:
 python -m benchmarks.support test --workdir runs/frank
 """
 

@@ -93,6 +93,11 @@ def test_a_doubtful_sentence_is_tried_on_all_of_a_long_document(literal):
     assert max(map(len, checker.vocabulary.encode_all(read))) < 512
 
 
+def test_a_sentence_without_capitals_is_checked_against_text_without_them(literal):
+    Checker(literal.name).check(["The Dog quits today."] * 2, ["the dog quits.", "The dog quits."])
+    assert [text for text, _ in literal.asked] == ["the dog quits today.", "The Dog quits today."]
+
+
 def test_a_conversations_premises_count_its_speakers(literal):
     checker = Checker(literal.name)
     checker.check(
