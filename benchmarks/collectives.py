@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from benchmarks.tpu_table import PRETRAINING
 from pegasus_jax.config import parsing
@@ -19,6 +20,11 @@ from pegasus_jax.tpu import planning
 from pegasus_jax.tpu.estimates import COLLECTIVES, StepEstimate, read_program
 
 
+def _use_cache(is_on: bool) -> None:
+    jax.config.update("jax_enable_compilation_cache", is_on)
+    reset_cache()
+
+
 def partitioned(step: jax.stages.Lowered) -> str:
     """One device's program, before the CPU's own passes widen its bfloat16."""
     with tempfile.TemporaryDirectory() as folder:
@@ -27,7 +33,12 @@ def partitioned(step: jax.stages.Lowered) -> str:
             "xla_dump_hlo_pass_re": "spmd-partitioning",
             "xla_backend_optimization_level": 0,
         }
-        step.compile(options)
+        was_on = jax.config.values["jax_enable_compilation_cache"]
+        _use_cache(False)  # A program from the cache would dump nothing.
+        try:
+            step.compile(options)
+        finally:
+            _use_cache(was_on)
         return max(Path(folder).glob("*after_spmd-partitioning*")).read_text()
 
 
