@@ -10,7 +10,7 @@ PYTEST := $(BIN)/python -m pytest
 OLD_EMITTERS = $(shell $(BIN)/pip show jaxlib 2>/dev/null | grep -q '^Version: 0\.10\.' && echo --xla_cpu_use_fusion_emitters=false)
 UNOPTIMIZED = XLA_FLAGS='$(strip --xla_backend_optimization_level=0 $(OLD_EMITTERS))'
 
-EXTRAS := plan beam dataflow tfds wandb mlflow ctranslate2
+EXTRAS := plan beam dataflow tfds hf wandb mlflow ctranslate2
 
 .PHONY: install $(EXTRAS) demo test test-medium test-accelerator test-slow test-all lint bench lock
 

@@ -17,6 +17,7 @@ TFDS = [
     "mlcroissant>=1.0.9",  # For the `tfds` command itself.
     "tldextract>=5",  # For C4's news.
 ]
+HF = ["datasets>=4"]
 WANDB = ["wandb>=0.32"]
 MLFLOW = ["mlflow-skinny>=3.19"]  # The client, without the server.
 # Its converter reads a model through the other two, without declaring them.
@@ -103,19 +104,23 @@ setup(
         "beam": BEAM,
         "dataflow": [*BEAM, "apache-beam[gcp]"],
         "tfds": TFDS,
+        "hf": HF,
         "wandb": WANDB,
         "mlflow": MLFLOW,
         "ctranslate2": CTRANSLATE2,
         "bench": ["ctranslate2>=4.6"],
         "dev": [
             *TFDS,
+            *HF,
             *WANDB,
             *MLFLOW,
             *CTRANSLATE2,
             "bert-score",  # For an example.
             "cryptography",
             "import-linter",
+            "ipykernel",  # For the notebook.
             "mypy",
+            "nbformat",
             "openpyxl",  # With pandas, it writes files as users do.
             "packaging",
             "pandas",

@@ -10,12 +10,20 @@ class UserError(Exception):
     """The input or configuration is wrong. The message gives the cause and the remedy."""
 
 
+class WrongArgument(UserError, TypeError):
+    """A keyword that does not exist, or a value of another type."""
+
+
 class RunError(Exception):
     """A run cannot go on, for a reason that is understood but is not the user's input."""
 
 
 class Preempted(Exception):
     """A run was told to stop and has saved its work. The same command resumes it."""
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows in place of a traceback."""
+        return [f"{self} Run the cell again to go on."]
 
 
 def require(condition: bool, message: str) -> None:

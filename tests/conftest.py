@@ -11,6 +11,7 @@ os.environ.update(
     TPU_SKIP_MDS_QUERY="1",
     NO_GCE_CHECK="true",
     STORAGE_EMULATOR_HOST="http://127.0.0.1:9",  # A request that no mock catches stays here.
+    HF_UPDATE_DOWNLOAD_COUNTS="0",  # `datasets` would report each load to a bucket.
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="8",
     TF_CPP_MIN_LOG_LEVEL="3",

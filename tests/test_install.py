@@ -13,6 +13,7 @@ import setuptools
 from packaging.requirements import Requirement
 
 from pegasus_jax.tpu.pod.bundle import project_files
+from tests.api.kernels import made_up_emails, run_the_tour
 from tests.texts import read_rows
 
 CHECKOUT = Path(__file__).parent.parent
@@ -112,7 +113,7 @@ def test_libraries_whose_private_names_we_use_are_capped(declared):
     "source",
     [pytest.param("wheel", marks=pytest.mark.slow), pytest.param("git", marks=pytest.mark.full)],
 )
-def test_the_demo_runs_from_an_install(tmp_path, source):
+def test_the_demo_and_the_notebook_run_from_an_install(tmp_path, source, small_checker):
     pip, target = [sys.executable, "-m", "pip"], tmp_path / "installed"
     package = f"git+{CHECKOUT.as_uri()}"
     if source == "wheel":
@@ -149,3 +150,6 @@ def test_the_demo_runs_from_an_install(tmp_path, source):
     for name, is_in_corpus in (("train", True), ("validation", False), ("test", False)):
         texts = [f"{row['summary']} {row['document']}" for row in read_rows(data / f"{name}.jsonl")]
         assert {text in corpus for text in texts} == {is_in_corpus}
+
+    models, python = (small_checker, small_checker), (sys.executable, "-S")
+    run_the_tour(elsewhere["cwd"], *models, made_up_emails(), python=python, **variables)

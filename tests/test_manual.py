@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from pegasus_jax.cli import flags
+from pegasus_jax.api.settings import gin_inputs
+from pegasus_jax.cli.flags import split_gin_overrides
 from pegasus_jax.cli.main import build_parser
 from pegasus_jax.config import parsing
 from tests.texts import documents, pairs, write_rows
@@ -109,10 +110,10 @@ def test_commands_that_are_not_run_have_real_flags_and_recipes():
     assert len(unrun) > 5
     assert all("--dry-run" in line or NOT_RUN.search(line) for line in lines if "gs://" in line)
     for line in unrun:
-        arguments, overrides = flags.split_gin_overrides(shlex.split(line, comments=True)[1:])
+        arguments, overrides = split_gin_overrides(shlex.split(line, comments=True)[1:])
         options = build_parser().parse_args(arguments)
         options.gin_overrides = overrides
-        parsing.load(*flags.gin_inputs(options))
+        parsing.load(*gin_inputs(options))
 
 
 def write_the_users_files(folder):

@@ -4,18 +4,12 @@ import dataclasses
 import logging
 from typing import Any
 
+from pegasus_jax.api import exporting
+from pegasus_jax.api.options import VOCAB_HELP, ExportFlags
 from pegasus_jax.cli import console, flags
 from pegasus_jax.cli.flags import Commands, Options
-from pegasus_jax.errors import require
 
 log = logging.getLogger(__name__)
-
-# What reads each format, and the types that it is written in.
-_FORMATS = {
-    "transformers": ("AutoModelForSeq2SeqLM and AutoTokenizer", ("float32", "bfloat16")),
-    "ctranslate2": ("ctranslate2.Translator", ("float32", "int8")),
-    "peft": ("PeftModel", ("float32",)),
-}
 
 
 def add_commands(commands: Commands) -> None:
@@ -29,16 +23,12 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
     text = "where an adapter's base is, if not where the adapter says"
     parser.add_argument("--base", metavar="PATH", help=text)
-    parser.add_argument("--vocab", metavar="FILE", help=flags.VOCAB_HELP)
+    parser.add_argument("--vocab", metavar="FILE", help=VOCAB_HELP)
 
     parser = flags.add_command(commands, export)
-    parser.add_argument("--checkpoint", required=True, metavar="PATH", help=flags.CHECKPOINT_HELP)
+    flags.add_checkpoint(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
-    text = "peft is an adapter alone; the others have any adapter merged (default: transformers)"
-    parser.add_argument("--format", choices=_FORMATS, default="transformers", help=text)
-    text = "bfloat16 is for transformers, and int8 for ctranslate2 (default: float32)"
-    dtypes = ("float32", "bfloat16", "int8")
-    parser.add_argument("--dtype", choices=dtypes, default="float32", help=text)
+    flags.add(parser, ExportFlags)
 
     parser = flags.add_command(commands, average)
     text = "a work directory for its last steps, WORKDIR/best for its best, or several checkpoints"
@@ -107,27 +97,8 @@ def import_(options: Options) -> None:
 
 def export(options: Options) -> None:
     """Write a checkpoint as a folder that Transformers, CTranslate2 or PEFT loads."""
-    (reader, dtypes), dtype = _FORMATS[options.format], options.dtype
-    able = " or ".join(name for name, (_, its) in _FORMATS.items() if dtype in its)
-    require(
-        dtype in dtypes,
-        f"--format {options.format} is not written in {dtype}. Give --dtype {' or '.join(dtypes)}, "
-        f"or --format {able}.",
-    )
     _stay_on_cpu()
-    from pegasus_jax.loading import conversion
-    from pegasus_jax.runtime import paths
-
-    out = paths.as_path(options.out)
-    if options.format == "peft":
-        caveats = conversion.export_adapter(options.checkpoint, out)
-    elif options.format == "ctranslate2":
-        caveats = conversion.export_for_ctranslate2(options.checkpoint, out, dtype)
-    else:
-        caveats = conversion.export_model(options.checkpoint, out, dtype)
-    for caveat in caveats:
-        log.info("note: %s", caveat)
-    log.info("Exported to %s, for %s.", out, reader)
+    exporting.write(options)
 
 
 def average(options: Options) -> None:

@@ -1,6 +1,7 @@
 """Results go to standard output; everything else, and no library's chatter, to standard error."""
 
 import contextlib
+import itertools
 import json
 import logging
 import os
@@ -8,10 +9,12 @@ import re
 import signal
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tqdm import tqdm
+
+from pegasus_jax.runtime.display import Part, Rows, as_text
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # All but the tab and the line feed.
 
@@ -100,10 +103,22 @@ def show_facts(facts: Mapping[str, Any], *, as_json: bool) -> None:
         show(f"{name:{width}}  {as_text(value)}")
 
 
-def as_text(value: Any) -> str:
-    if isinstance(value, int | float):
-        return f"{value:,}" if isinstance(value, int) else f"{value:.2f}"
-    return printable(str(value))
+def show_result(facts: Mapping[str, Any], parts: Iterable[Part], *, as_json: bool) -> None:
+    if as_json:
+        show_json(facts)
+    else:
+        show("\n\n".join(part if isinstance(part, str) else _aligned(part) for part in parts))
+
+
+def _aligned(table: Rows) -> str:
+    rows = [list(map(printable, row)) for row in table]
+    first, *widths = (max(map(len, x)) for x in itertools.zip_longest(*rows, fillvalue=""))
+
+    def line(name: str, *cells: str) -> str:
+        padded = (f"  {cell:>{max(width, 14)}}" for cell, width in zip(cells, widths, strict=False))
+        return (name.ljust(first) + "".join(padded)).rstrip()
+
+    return "\n".join(itertools.starmap(line, rows))
 
 
 def printable(text: str) -> str:

@@ -7,15 +7,16 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from pegasus_jax.api.options import FILES, EncodingFlags
 from pegasus_jax.cli import console, flags
-from pegasus_jax.cli.flags import FILES, Commands, Options, Parser
+from pegasus_jax.cli.flags import Commands, Options, Parser
 from pegasus_jax.errors import UserError, how_to_add
 
 if TYPE_CHECKING:
     from apache_beam.options.pipeline_options import PipelineOptions
 
 _WORDS: dict[str, Any] = {"type": flags.positive, "metavar": "N"}
-_CORPUS_HELP = "files, globs or folders, or tfds:NAME"
+_CORPUS_HELP = "files, globs or folders, tfds:NAME or hf:OWNER/NAME"
 _SHOWN_MATCHES = 10
 
 
@@ -58,7 +59,7 @@ def add_commands(commands: Commands) -> None:
 def _add_shared(parser: Parser) -> None:
     text = "in a plain text corpus, a document is a file, paragraph or line"
     parser.add_argument("--text-unit", default="auto", metavar="UNIT", help=text)
-    flags.add_encoding(parser)
+    flags.add(parser, EncodingFlags)
     parser.add_argument("--skip-bad-rows", action="store_true", help="skip and count broken rows")
     parser.add_argument("--overwrite", action="store_true", help="replace finished output")
     flags.add_json(parser)

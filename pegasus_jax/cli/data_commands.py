@@ -1,8 +1,10 @@
 """vocab, tasks and preview."""
 
 import logging
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from pegasus_jax.api import previewing, settings
+from pegasus_jax.api.options import DataFlags, ModuleFlags, PreviewFlags
 from pegasus_jax.cli import console, flags
 from pegasus_jax.cli.flags import Commands, Options
 from pegasus_jax.errors import UserError, require
@@ -14,11 +16,12 @@ log = logging.getLogger(__name__)
 
 _EVERY_NTH_TEXT_CHECKS_COVERAGE = 20
 _CHARACTERS_SHOWN = 10
+_MASK_NAME = r"\[MASK[12]\]|<extra_id_\d+>"
 
 
 def add_commands(commands: Commands) -> None:
     parser = flags.add_command(commands, vocab)
-    flags.add_data(parser)
+    flags.add(parser, DataFlags)
     flags.bind(parser, "--size", "Data.vocab_pieces", "pieces (default: 8,000)", type=int)
     parser.add_argument("--out", required=True, metavar="FILE", help="the model file to write")
     flags.bind(parser, "--type", "Data.vocab_type", "unigram (the default) or bpe")
@@ -32,28 +35,21 @@ def add_commands(commands: Commands) -> None:
     flags.add_gin(parser)
 
     parser = flags.add_command(commands, tasks)
-    flags.add_modules(parser)
+    flags.add(parser, ModuleFlags)
     flags.add_json(parser)
 
     parser = flags.add_command(commands, preview)
-    flags.add_data(parser)
-    flags.add_examples(parser)
-    flags.add_long_documents(parser)
-    flags.add_objective(parser)
-    parser.add_argument("--model", metavar="NAME", help="take this model's pre-training defaults")
-    parser.add_argument("--limit", type=flags.positive, default=3, metavar="N", help="examples")
-    flags.bind(parser, "--seed", "Step.seed", "of the masks", type=int)
+    flags.add(parser, PreviewFlags)
     flags.add_json(parser)
     flags.add_gin(parser)
 
 
 def vocab(options: Options) -> None:
     """Train a SentencePiece vocabulary on a sample of the data."""
-    from pegasus_jax.config import parsing
     from pegasus_jax.runtime import paths
     from pegasus_jax.store.guard import require_ours
 
-    run = parsing.load(*flags.gin_inputs(options))
+    run = settings.load(options)
     out = paths.as_path(options.out)
     require_ours(out, _is_our_vocabulary, "a vocabulary that pegasus-jax trained", "--out")
 
@@ -149,10 +145,23 @@ def tasks(options: Options) -> None:
 
 def preview(options: Options) -> None:
     """Show the examples that training would make, and what is dropped, cut or unknown."""
-    from pegasus_jax.config import parsing
+    for example in previewing.examples(options, log.info if options.json else console.show):
+        (console.show_json if options.json else _paint)(example)
 
-    run = parsing.load(*flags.gin_inputs(options))
 
-    from pegasus_jax.cli.preview import show_preview
+def _paint(example: dict[str, Any]) -> None:
+    from rich.console import Console
+    from rich.text import Text
 
-    show_preview(run, options.limit, has_model=bool(options.model), as_json=options.json)
+    screen = Console(highlight=False)
+    screen.rule(Text(example["task"]), align="left")
+    for index, sentence in enumerate(example["sentences"]):
+        score = f"{example['scores'][index]:.3f}" if example["scores"] else ""
+        role = "gap" if index in example["masked"] else "kept" * (index in example["selected"])
+        text = Text(console.printable(" ".join(sentence.split())), "bold yellow" if role else "")
+        screen.print(Text(f"{index:3} {score:5} {role:4}", "cyan"), text, soft_wrap=True)
+    for side, style in (("inputs", "dim"), ("targets", "green")):
+        text = Text(console.printable(example[side]), style)
+        text.highlight_regex(_MASK_NAME, "not dim bold yellow")
+        screen.print(Text(f"\n{side}:", "bold"), text, soft_wrap=True)
+    screen.print()

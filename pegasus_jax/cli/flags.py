@@ -1,23 +1,20 @@
-"""Flags that several commands share. Each is shorthand for a gin binding."""
+"""Makes a command's parser from the declarations of its flags."""
 
 import argparse
+import typing
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
-from pegasus_jax.errors import UserError, require
-from pegasus_jax.metrics.support import DEFAULT_CHECKER
+from pegasus_jax.api.keywords import Options as Options
+from pegasus_jax.api.options import flags_of
+from pegasus_jax.errors import require
 
-Options = argparse.Namespace
 Parser = argparse.ArgumentParser
 
-VOCAB_HELP = "a SentencePiece model or a tokenizer.json, where no checkpoint gives one"
-CHECKER_HELP = f"the T5 that judges support (default: {DEFAULT_CHECKER})"
 CHECKPOINT_HELP = (
     "a work directory (its latest step), WORKDIR/best or one step; or a hub name, a Transformers "
     "folder or a TensorFlow checkpoint"
 )
-FILES: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "FILE"}
-_ENCODING_HELP = "of text files that are not Unicode, such as cp1250 or shift_jis"
 
 
 class Commands(Protocol):
@@ -38,9 +35,36 @@ def add_command(
     return parser
 
 
+def add(parser: Parser, *groups: type, required: str = "") -> None:
+    """The flags that `api.options` declares."""
+    decoding = parser.add_argument_group("decoding", "Those left out are the checkpoint's.")
+    for name, (kind, flag) in flags_of(*groups).items():
+        is_decoding = str(flag.setting).startswith("Decoding.")
+        parsing: dict[str, Any] = {"dest": flag.setting or name, "default": None}
+        parsing["required"] = name == required
+        if kind is bool:
+            parsing["action"] = argparse.BooleanOptionalAction if is_decoding else "store_true"
+        elif typing.get_origin(kind) is Literal:
+            choices = typing.get_args(kind)
+            parsing |= {"choices": choices, "metavar": "|".join(choices)}
+        else:
+            reader = positive if flag.is_positive else _READERS.get(kind, str)
+            is_whole = int in (kind, flag.parsing.get("type"))
+            parsing |= {
+                "type": reader,
+                "metavar": "N" if is_whole else "R" if kind is float else "NAME",
+            }
+        place: Any = decoding if is_decoding else parser
+        place.add_argument(f"--{name.replace('_', '-')}", help=flag.text, **parsing | flag.parsing)
+
+
+def add_checkpoint(parser: Parser) -> None:
+    parser.add_argument("--checkpoint", required=True, metavar="PATH", help=CHECKPOINT_HELP)
+
+
 def bind(parser: Parser, flag: str, setting: str, text: str, **options: Any) -> None:
     """A flag that sets one gin setting."""
-    if "action" not in options or options["action"] == "extend":
+    if "action" not in options:
         options.setdefault("metavar", "N" if options.get("type") is int else "NAME")
     parser.add_argument(flag, dest=setting, help=f"{text} [{setting}]", default=None, **options)
 
@@ -54,87 +78,6 @@ def add_gin(parser: Parser) -> None:
     many: dict[str, Any] = {"action": "append", "default": []}
     group.add_argument("--gin_file", metavar="FILE", help="a path, or a built-in file", **many)
     group.add_argument("--gin_bindings", metavar="BINDING", help="NAME = VALUE", **many)
-
-
-def add_modules(parser: Parser) -> None:
-    text = "a .py file or module that registers tasks, optimizers or trackers"
-    bind(parser, "--module", "Data.modules", text, action="extend", nargs=1, metavar="FILE_OR_NAME")
-
-
-def add_fields(parser: Parser) -> None:
-    bind(parser, "--input-field", "Data.input_field", "the field with the document")
-    text = "in plain text, a document is a file, paragraph or line"
-    bind(parser, "--text-unit", "Data.text_unit", text, metavar="UNIT")
-    bind(parser, "--encoding", "Data.encoding", _ENCODING_HELP)
-
-
-def add_encoding(parser: Parser) -> None:
-    """For a command without gin settings."""
-    parser.add_argument("--encoding", metavar="NAME", help=_ENCODING_HELP)
-
-
-def add_data(parser: Parser) -> None:
-    bind(parser, "--data", "Data.files", "files, globs or folders, or tfds:NAME", **FILES)
-    bind(parser, "--task", "Data.task", "a task or mixture; with --data it reads those files")
-    add_modules(parser)
-    add_fields(parser)
-    bind(parser, "--target-field", "Data.target_field", "the field with the summary")
-    text = "skip and count broken rows"
-    bind(parser, "--skip-bad-rows", "Data.skip_bad_rows", text, action="store_true")
-    bind(parser, "--language", "Data.language", "an ISO 639 code, such as de", metavar="CODE")
-
-
-def add_examples(parser: Parser) -> None:
-    add_input(parser)
-    bind(parser, "--target-length", "Data.target_length", "tokens in a target row", type=int)
-
-
-def add_input(parser: Parser) -> None:
-    bind(parser, "--vocab", "Data.vocab", VOCAB_HELP, metavar="FILE")
-    bind(parser, "--input-length", "Data.input_length", "tokens in an input row", type=int)
-    text = "put before each document, in place of the checkpoint's; '' for none"
-    bind(parser, "--prefix", "Data.prefix", text, metavar="TEXT")
-
-
-def add_long_documents(parser: Parser) -> None:
-    text = "of a document that does not fit, read the principal sentences (whole) or the start"
-    bind(
-        parser,
-        "--long-documents",
-        "Data.long_documents",
-        text,
-        metavar="whole|cut",
-        choices=("whole", "cut"),
-    )
-
-
-def add_objective(parser: Parser) -> None:
-    text = "random, lead, ind_orig, ind_uniq, seq_orig, seq_uniq, stochastic, long, mlm, mlm_gsg"
-    text += " or span_corruption"
-    parser.add_argument("--objective", metavar="NAME", help=text)
-    text = "the share of sentences to choose, or in span corruption of tokens"
-    bind(parser, "--gap-ratio", "Objective.gap_ratio", text, type=float, metavar="R")
-
-
-def add_check(parser: Parser) -> None:
-    text = "have a model check each sentence against its document"
-    parser.add_argument("--check", action="store_true", help=text)
-    parser.add_argument("--checker", metavar="PATH", help=f"implies --check; {CHECKER_HELP}")
-
-
-def checker_name(options: Options) -> str | None:
-    """None if nothing is to be checked."""
-    return DEFAULT_CHECKER if options.check and options.checker is None else options.checker
-
-
-def add_mesh(parser: Parser) -> None:
-    parser.add_argument("--mesh", metavar="data=2,fsdp=2,tensor=2", help="devices on each axis")
-
-
-def add_tpu(parser: Parser, *, required: bool = False) -> None:
-    text = "a slice such as v5e-256; applies its preset from gin/hardware"
-    bind(parser, "--tpu", "Hardware.tpu", text, metavar="SLICE", required=required)
-    bind(parser, "--slices", "Hardware.slices", "how many such slices", type=int)
 
 
 def positive(text: str) -> int:
@@ -151,37 +94,11 @@ def split_gin_overrides(arguments: Sequence[str]) -> tuple[list[str], list[str]]
     return [each for each in arguments if not each.startswith("--gin.")], overrides
 
 
-def gin_inputs(options: Options) -> tuple[list[str], list[str]]:
-    """Gin files and bindings. Flags override files, and explicit bindings override flags."""
-    from pegasus_jax.config import parsing
-
-    given = {name: value for name, value in vars(options).items() if value is not None}
-    presets = [
-        parsing.preset(kind, given[kind]) for kind in ("model", "objective") if kind in given
-    ]
-    values = {name: value for name, value in given.items() if "." in name}
-    if "mesh" in given:
-        values |= {"Mesh.data": None, "Mesh.fsdp": None, "Mesh.tensor": 1} | _mesh(given["mesh"])
-    files = given.get("gin_file", [])
-    if "Hardware.tpu" in values:
-        slices = values.setdefault("Hardware.slices", 1)
-        files = parsing.with_hardware_presets(files, values["Hardware.tpu"], slices)
-    bindings = [
-        *parsing.as_bindings(values),
-        *given.get("gin_bindings", ()),
-        *options.gin_overrides,
-    ]
-    return [*files, *presets], bindings
+def _stop_rule(text: str) -> bool | str:
+    rules: dict[str, bool | str] = {"false": False, "true": True, "never": "never"}
+    if text.lower() not in rules:
+        raise argparse.ArgumentTypeError(f"{text!r} is not false, true or never")
+    return rules[text.lower()]
 
 
-def _mesh(text: str) -> dict[str, int]:
-    sizes = {}
-    for part in text.replace(" ", "").split(","):
-        axis, _, size = part.partition("=")
-        if axis not in ("data", "fsdp", "tensor") or not size.isdecimal():
-            raise UserError(
-                f"--mesh has {part!r}. Give sizes to data, fsdp or tensor, as in "
-                "--mesh data=2,fsdp=2,tensor=2."
-            )
-        sizes[f"Mesh.{axis}"] = int(size)
-    return sizes
+_READERS: dict[Any, Callable] = {int: int, float: float, bool | Literal["never"]: _stop_rule}

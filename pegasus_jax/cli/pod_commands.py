@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from pegasus_jax.api.options import SliceFlags
+from pegasus_jax.api.settings import checker_name, gin_inputs
 from pegasus_jax.cli import console, flags, summary_commands, train_commands
 from pegasus_jax.cli.flags import Commands, Options, Parser
 from pegasus_jax.errors import require
@@ -64,16 +66,12 @@ def add_commands(commands: Commands) -> None:
         parser = _add_action(actions, _launch, stage, text)
         parser.set_defaults(stage=stage)
         parser.epilog = "Then: attach, status, logs, stop or delete, with --workdir and any --gke."
-        flags.add_tpu(parser, required=True)
         _add_launch_flags(parser)
+        flags.add(parser, train_commands.STAGE_FLAGS.get(stage, SliceFlags), required="tpu")
         if stage == "summarize":
             summary_commands.add_summarize_flags(parser, needs_out=True)
         else:
-            train_commands.add_training_flags(parser)
-        if stage == "pretrain":
-            flags.add_objective(parser)
-        if stage == "finetune":
-            flags.add_long_documents(parser)
+            flags.add_gin(parser)
     _add_action(actions, attach).add_argument("--detach", action="store_true", help=_DETACH_HELP)
     flags.add_json(_add_action(actions, status))
     _add_action(actions, logs).add_argument("--follow", action="store_true", help="wait for more")
@@ -264,10 +262,10 @@ def _load(options: Options, tpu: "Slice", slices: int) -> "Checks":
     environment = dict(variable.split("=", 1) for variable in options.env)
     arguments = _batch_arguments(options) if stage == "summarize" else [f"--workdir={workdir}"]
     cargo = Cargo(stage, arguments, workdir, environment, options.ship, options.shared_filesystem)
-    given = cargo, flags.gin_inputs(options), options.dry_run
+    given = cargo, gin_inputs(options), options.dry_run
     if stage == "summarize":
         describe = functools.partial(summary_commands.batch_job, options)
-        models = {"checkpoint": options.checkpoint, "checker": flags.checker_name(options)}
+        models = {"checkpoint": options.checkpoint, "checker": checker_name(options)}
         checks: Checks = BatchChecks(*given, **models, describe=describe)
     else:
         checks = Checks(*given)
@@ -285,7 +283,7 @@ def _batch_arguments(options: Options) -> list[str]:
     from pegasus_jax.interop.folders import is_hub_name
     from pegasus_jax.runtime.paths import as_path
 
-    models = {"checkpoint": options.checkpoint, "checker": flags.checker_name(options)}
+    models = {"checkpoint": options.checkpoint, "checker": checker_name(options)}
     values = {
         **{flag: x if is_hub_name(x) else as_path(x) for flag, x in models.items() if x},
         "out": as_path(options.out),

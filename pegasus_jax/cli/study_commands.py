@@ -6,6 +6,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from pegasus_jax.api.options import EncodingFlags, ModuleFlags
+from pegasus_jax.api.settings import gin_inputs
 from pegasus_jax.cli import console, flags
 from pegasus_jax.cli.flags import Commands, Options
 from pegasus_jax.errors import Preempted, RunError, require
@@ -23,7 +25,7 @@ def add_commands(commands: Commands) -> None:
     parser.epilog = "A study is a gin file, such as --gin_file studies/objective_laptop.gin."
     parser.add_argument("--workdir", required=True, metavar="DIR", help="local or gs://")
     parser.add_argument("--dry-run", action="store_true", help="check it, and list its stages")
-    flags.add_modules(parser)
+    flags.add(parser, ModuleFlags)
     flags.add_json(parser)
     flags.add_gin(parser)
 
@@ -42,7 +44,7 @@ def add_commands(commands: Commands) -> None:
     ):
         text = f"{text} (default: {default})"
         parser.add_argument(flag, type=kind, default=default, metavar="N", help=text)
-    flags.add_encoding(parser)
+    flags.add(parser, EncodingFlags)
 
     parser = flags.add_command(actions, table)
     parser.add_argument("study", metavar="DIR", help="the --out of `ratings sheets`")
@@ -50,7 +52,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("files", nargs="*", metavar="FILE", help=text)
     text = "name the missing ratings and go on without them"
     parser.add_argument("--allow-missing", action="store_true", help=text)
-    flags.add_encoding(parser)
+    flags.add(parser, EncodingFlags)
     flags.add_json(parser)
 
 
@@ -60,7 +62,7 @@ def sweep(options: Options) -> None:
     from pegasus_jax.studies.sweep.study import Study
 
     require(bool(options.workdir), "--workdir is empty. Check the command for an unset variable.")
-    study, workdir = Study(*flags.gin_inputs(options)), paths.as_path(options.workdir)
+    study, workdir = Study(*gin_inputs(options)), paths.as_path(options.workdir)
 
     with stop.listening():
         from pegasus_jax.studies.sweep import planning, run, tables

@@ -5,8 +5,9 @@ import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from pegasus_jax.api.options import FieldFlags, WriterFlags
+from pegasus_jax.api.settings import checker_name, open_checker, open_model
 from pegasus_jax.cli import console, flags
-from pegasus_jax.cli.decoding_flags import add_decoding, open_checker, open_model
 from pegasus_jax.cli.flags import Commands, Options, Parser
 from pegasus_jax.errors import require
 from pegasus_jax.runtime import stop
@@ -24,12 +25,14 @@ def add_commands(commands: Commands) -> None:
 
 
 def add_summarize_flags(parser: Parser, *, needs_out: bool = False) -> None:
-    add_decoding(parser)
+    flags.add_checkpoint(parser)
+    flags.add(parser, FieldFlags, WriterFlags)
+    flags.add_json(parser)
+    flags.add_gin(parser)
     text = "files, globs or folders" if needs_out else "else, or for -, standard input"
     parser.add_argument("files", nargs="+" if needs_out else "*", metavar="FILE", help=text)
     text = "give this many summaries of each document, with scores"
     parser.add_argument("--n-best", type=flags.positive, metavar="N", help=text)
-    flags.add_fields(parser)
     groups = parser.add_mutually_exclusive_group()
     text = "one summary for the rows that share a value of this field"
     groups.add_argument("--group-by", metavar="FIELD", help=text)
@@ -74,7 +77,7 @@ def batch_job(options: Options, run: "RunConfig") -> "BatchJob":
     own = [each for each in options.keep if each.split("=", 1)[-1].strip() == options.group_by]
     keep = (own[:1] or _group_field(options)) + [each for each in options.keep if each not in own]
     given = options.files, _fields(run), out, keep, skips, options.n_best, _grouping(options)
-    return BatchJob(*given, is_checked=flags.checker_name(options) is not None)
+    return BatchJob(*given, is_checked=checker_name(options) is not None)
 
 
 def _group_field(options: Options) -> list[str]:

@@ -3,13 +3,15 @@
 import logging
 from typing import Any
 
+from pegasus_jax.api import settings, training
+from pegasus_jax.api.options import FinetuneFlags, PretrainFlags
 from pegasus_jax.cli import console, flags
-from pegasus_jax.cli.flags import Commands, Options, bind
-from pegasus_jax.runtime import stop
+from pegasus_jax.cli.flags import Commands, Options
 
 log = logging.getLogger(__name__)
 
 _MOST_UNSHARDED = 0.02
+STAGE_FLAGS: dict[str, type] = {"pretrain": PretrainFlags, "finetune": FinetuneFlags}
 
 
 def add_commands(commands: Commands) -> None:
@@ -17,12 +19,10 @@ def add_commands(commands: Commands) -> None:
         parser = flags.add_command(commands, command)
         text = "ignored, so that a job's flags fit" if command is plan else "local or gs://"
         parser.add_argument("--workdir", required=command is not plan, metavar="DIR", help=text)
-        add_training_flags(parser)
-        flags.add_tpu(parser)
-        if command is not finetune:
-            flags.add_objective(parser)
-        if command is not pretrain:
-            flags.add_long_documents(parser)
+        flags.add(
+            parser, *STAGE_FLAGS.values() if command is plan else [STAGE_FLAGS[command.__name__]]
+        )
+        flags.add_gin(parser)
         if command is plan:
             parser.add_argument("--stage", choices=("pretrain", "finetune"), default="pretrain")
             text = "choose and estimate by arithmetic alone, without the TPU compiler"
@@ -30,68 +30,21 @@ def add_commands(commands: Commands) -> None:
             flags.add_json(parser)
 
 
-def add_training_flags(parser: flags.Parser) -> None:
-    flags.add_data(parser)
-    text = "else a share of the data is held out"
-    bind(parser, "--validation-data", "Data.validation_files", text, **flags.FILES)
-    flags.add_examples(parser)
-    text = "tiny (the default), small, base or large; chunks or long reads long documents"
-    parser.add_argument("--model", metavar="NAME", help=text)
-    text = "a checkpoint or hub model to start from"
-    bind(parser, "--init-from", "Training.init_from", text, metavar="PATH")
-    bind(parser, "--steps", "Training.steps", "the step to stop at", type=int)
-    bind(parser, "--batch-size", "Training.batch_size", "rows a step, over all hosts", type=int)
-    bind(parser, "--learning-rate", "Optimizer.learning_rate", "its peak", type=float, metavar="R")
-    bind(parser, "--seed", "Step.seed", "of weights, order, masks and dropout", type=int)
-    bind(parser, "--save-every", "Checkpoints.every_steps", "steps between saves", type=int)
-    bind(parser, "--eval-every", "Training.eval_every", "steps between validations", type=int)
-    text = "the validation score that chooses WORKDIR/best, such as rouge2, loss or a task's own"
-    bind(parser, "--best-metric", "Training.best_metric", text)
-    text = "stop after this many validations without a better score"
-    bind(parser, "--patience", "Training.patience", text, type=int)
-    text = "freeze the weights, and train an adapter of this rank"
-    bind(parser, "--lora-rank", "Lora.rank", text, type=int)
-    numbers = {"type": int, "nargs": "+"}
-    for stack in ("encoder", "decoder"):
-        text = f"make a smaller model from these layers of --init-from's {stack}, from 0"
-        bind(parser, f"--keep-{stack}-layers", f"Training.keep_{stack}_layers", text, **numbers)
-    text = "calibrate: train a fine-tuned model to rank so many of its own summaries, such as 16"
-    bind(parser, "--candidates", "Calibration.candidates", text, type=int)
-    text = "the score that ranks them, such as rouge2, support or a task's own"
-    bind(parser, "--rank-by", "Calibration.rank_by", text)
-    text = "leave out the pairs whose summary its document does not support"
-    bind(parser, "--drop-unsupported", "Training.drop_unsupported", text, action="store_true")
-    bind(parser, "--checker", "Training.checker", flags.CHECKER_HELP, metavar="PATH")
-    text = "also report to wandb, mlflow or one that --module registers"
-    bind(parser, "--tracker", "Training.trackers", text, action="extend", nargs=1)
-    window = {"type": int, "nargs": 2, "metavar": ("FIRST", "LAST")}
-    bind(parser, "--profile-steps", "Training.profile_steps", "record a trace", **window)
-    flags.add_mesh(parser)
-    flags.add_gin(parser)
-
-
 def pretrain(options: Options) -> None:
     """Pre-train on documents. The same command again resumes."""
-    with stop.listening():
-        from pegasus_jax import api
-
-        api.pretrain(options.workdir, *flags.gin_inputs(options))
+    training.train("pretrain", options)
 
 
 def finetune(options: Options) -> None:
     """Train on documents and their summaries. The same command again resumes."""
-    with stop.listening():
-        from pegasus_jax import api
-
-        api.finetune(options.workdir, *flags.gin_inputs(options))
+    training.train("finetune", options)
 
 
 def plan(options: Options) -> None:
     """Compile a job's step for a TPU slice, and estimate its memory and time. Needs no TPU."""
-    from pegasus_jax.config import parsing
     from pegasus_jax.tpu import planning
 
-    run = parsing.load(*flags.gin_inputs(options))
+    run = settings.load(options)
     facts = planning.plan(options.stage, run, compiles=not options.rough)
     if facts["mesh"]["fsdp"] > 1 and facts.get("unsharded_share", 0) > _MOST_UNSHARDED:
         log.warning(

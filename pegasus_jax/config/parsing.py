@@ -3,14 +3,12 @@
 import contextlib
 import dataclasses
 import io
-import math
 import os
 import re
 import tokenize
-import types
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import chardet
 import gin
@@ -18,11 +16,13 @@ import pegasus_gin
 
 from pegasus_jax.config.sections import SECTIONS, RunConfig
 from pegasus_jax.data.config import TFDS_PREFIX
+from pegasus_jax.data.readers.hub import HubData, is_on_hub
 from pegasus_jax.data.readers.open_file import UNICODE
 from pegasus_jax.errors import UserError, require, suggest
 from pegasus_jax.interop.folders import is_hub_name
 from pegasus_jax.runtime import internals, paths
 from pegasus_jax.runtime.hardware import Slice
+from pegasus_jax.runtime.typed import as_declared
 from pegasus_jax.store import migrate
 from pegasus_jax.text.words import language_code, stop_words
 
@@ -200,10 +200,7 @@ def _refuse_scopes(text: str) -> None:
 
 
 def checked(name: str, value: Any, kind: Any) -> Any:
-    try:
-        value = _convert(value, kind)
-    except TypeError:
-        raise UserError(f"{name} is {value!r}, but must be {_describe(kind)}.") from None
+    value = as_declared(name, value, kind)
     if name == "Data.language":
         return language_code(value)
     if name == "Data.modules":
@@ -215,45 +212,6 @@ def checked(name: str, value: Any, kind: Any) -> Any:
     return _absolute(value) if name in _PATH_SETTINGS else value
 
 
-def _convert(value: Any, kind: Any) -> Any:
-    """The value as the annotation wants it, with tuples for lists. TypeError if it is not."""
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
-        for part in parts:
-            try:
-                return _convert(value, part)
-            except TypeError:
-                continue
-    elif origin is Literal and value in parts:
-        return value
-    elif origin is tuple and isinstance(value, list | tuple):
-        parts = (parts[0],) * len(value) if parts[-1] is Ellipsis else parts
-        if len(parts) == len(value):
-            return tuple(map(_convert, value, parts))
-    elif origin is dict and isinstance(value, dict):
-        return {_convert(key, parts[0]): _convert(item, parts[1]) for key, item in value.items()}
-    elif kind in (int, float) and type(value) in (int, float):
-        if math.isfinite(value) and kind(value) == value:  # So 5e5 steps are 500,000.
-            return kind(value)
-    elif type(value) is kind:
-        return value
-    raise TypeError
-
-
-def _describe(kind: Any) -> str:
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
-        return " or ".join(map(_describe, parts))
-    if origin is Literal:
-        return f"one of {', '.join(map(repr, parts))}"
-    if origin is tuple:
-        return f"a list (each item {_describe(parts[0])})"
-    if origin is dict:
-        return f"a dictionary (each value {_describe(parts[1])})"
-    words = {int: "a whole number", float: "a number", bool: "True or False", str: "quoted text"}
-    return words.get(kind, "None")
-
-
 def _absolute(value: Any) -> Any:
     """Makes paths absolute, so that a saved configuration replays from any folder."""
     if isinstance(value, dict):
@@ -262,5 +220,7 @@ def _absolute(value: Any) -> Any:
         return tuple(map(_absolute, value))
     if value is None or value.startswith(TFDS_PREFIX):
         return value
+    if is_on_hub(value):
+        return str(HubData.of(value))
     require(value != "", "An empty path was given. Check the command for an unset variable.")
     return str(paths.as_path(value))

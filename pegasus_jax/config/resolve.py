@@ -1,6 +1,7 @@
 """The one way from what the user gave to a run. It reads no data and writes nothing."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,8 @@ from pegasus_jax.checkpoints.checkpoint import Checkpoint
 from pegasus_jax.config.defaults import complete, settings_of
 from pegasus_jax.config.sections import RunConfig, TrainingStage
 from pegasus_jax.config.table import rule
-from pegasus_jax.data.config import TFDS_PREFIX
+from pegasus_jax.data.config import HUB_PREFIX, TFDS_PREFIX
+from pegasus_jax.data.in_memory import is_saved
 from pegasus_jax.data.objectives.examples import check_masks
 from pegasus_jax.data.packing import Layout
 from pegasus_jax.data.readers.manifest import Manifest
@@ -160,7 +162,8 @@ def changes_since(earlier: Checkpoint, run: Run) -> list[str]:
             # An adapter's base may move, since its weights are checked.
             has_moved |= key == "Training.init_from" and run.config.lora.rank > 0
             if on_resume == "free" or has_moved:
-                changes.append(f"{key}: {old[key]!r} -> {value!r}")
+                is_news = not (is_saved(old[key]) and is_saved(value))
+                changes += [f"{key}: {old[key]!r} -> {value!r}"] * is_news
             else:
                 fixed[key] = old[key], value
     workdir = earlier.path.parent.parent
@@ -288,4 +291,5 @@ def _last_names(value: Any) -> Any:
         return {key: _last_names(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_last_names, value))
-    return value if not value or value.startswith(TFDS_PREFIX) else value.rpartition("/")[2]
+    is_a_path = value and not re.match(f"{TFDS_PREFIX}|{HUB_PREFIX}(?!/)", value)
+    return value.rpartition("/")[2] if is_a_path else value

@@ -19,7 +19,7 @@ from pegasus_jax.corpus import runner
 from pegasus_jax.corpus.bigrams import TargetIndex
 from pegasus_jax.corpus.folders import CorpusOutput, Output, write_lines
 from pegasus_jax.corpus.sources import Corpus, Piece, Reader
-from pegasus_jax.data.config import TFDS_PREFIX
+from pegasus_jax.data.config import HUB_PREFIX, TFDS_PREFIX
 from pegasus_jax.data.readers import BadRow
 from pegasus_jax.errors import require
 from pegasus_jax.runtime import paths
@@ -77,7 +77,9 @@ def overlap(
 
     words = [len(split_words(target.text)) for target in targets]
     bigrams = [count - 1 if count >= min_words else 0 for count in words]
-    target_files = paths.expand(p for p in target_patterns if not p.startswith(TFDS_PREFIX))
+    target_files = paths.expand(
+        p for p in target_patterns if not p.startswith((TFDS_PREFIX, HUB_PREFIX))
+    )
     modes = (paths.narrowest_mode([*corpus.files, *target_files], each.path) for each in outputs)
     mode = functools.reduce(operator.and_, modes, paths.PUBLIC)
     texts = [target.text if size else "" for target, size in zip(targets, bigrams, strict=True)]

@@ -9,11 +9,11 @@ from pegasus_jax.model.config import MAX_LENGTH
 from pegasus_jax.text.vocabulary import Vocabulary
 from pegasus_jax.text.window import LongDocuments, Side, Window
 
-TFDS_PREFIX = "tfds:"
+TFDS_PREFIX, HUB_PREFIX = "tfds:", "hf:"
 _MOST_LENGTH_GROUPS = 8
 
 Patterns = str | tuple[str, ...]  # Files, globs or folders.
-# Training files, or files by split, or "tfds:NAME".
+# Training files, or files by split, "tfds:NAME" or "hf:OWNER/NAME".
 Location = Patterns | dict[str, Patterns]
 
 

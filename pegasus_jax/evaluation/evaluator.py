@@ -14,7 +14,8 @@ from pegasus_jax.errors import require
 from pegasus_jax.evaluation import report, results
 from pegasus_jax.evaluation.cases import Case, data_to_score, load_cases, skipped
 from pegasus_jax.evaluation.results import Prediction, Results, Setup
-from pegasus_jax.evaluation.scores import Predictions, score
+from pegasus_jax.evaluation.scores import Predictions, Scored, score
+from pegasus_jax.evaluation.shown import Evaluation
 from pegasus_jax.evaluation.task_metrics import TaskMetrics
 from pegasus_jax.inference.checker import Checker
 from pegasus_jax.inference.job_folder import HeldWeights
@@ -41,7 +42,7 @@ def evaluate(
     allow_trained: bool = False,
     is_language_given: bool = False,
     checker: Checker | None = None,
-) -> dict[str, Any]:
+) -> Evaluation:
     """The scores. With `out` it goes on from what that folder holds, and leaves a report there.
 
     All hosts must call it. The writer loads once the data is read.
@@ -135,7 +136,9 @@ def evaluate(
             )
             with stop.listening():
                 given = given.checked_by(checker, checks)
-        return hosts.from_first(lambda: _scores(given, metrics(outputs), saved))
+        scored = hosts.together(lambda: score(given) if hosts.is_first() else None)
+        scores = hosts.from_first(lambda: scored and _scores(scored, metrics(outputs), saved))
+        return Evaluation(scores, checkpoint.name, given, scored)
 
     with contextlib.ExitStack() as leases:
         # Whatever the data gives cause to refuse is refused before the first task is decoded.
@@ -144,7 +147,7 @@ def evaluate(
         scores = {name: finish(*parts) for name, parts in prepared.items()}
         if held:
             hosts.from_first(held.release)
-    return {"tasks": scores} if is_mixture else scores[tasks[0].name]
+    return Evaluation({"tasks": scores}, checkpoint.name) if is_mixture else scores[tasks[0].name]
 
 
 def _results_in(folder: paths.Path | None) -> Results | None:
@@ -191,9 +194,8 @@ def _predict(
     return rows
 
 
-def _scores(given: Predictions, own: dict[str, Any], saved: Results | None) -> dict[str, Any]:
-    scored = score(given)
+def _scores(scored: Scored, own: dict[str, Any], saved: Results | None) -> dict[str, Any]:
     scores = scored.scores | {"task_metrics": own} if own else scored.scores
-    if saved and given.setup:
-        saved.finish(scores, report.render(scored, given.setup.source, own))
+    if saved and scored.setup:
+        saved.finish(scores, report.render(scored, scored.setup.source, own))
     return scores

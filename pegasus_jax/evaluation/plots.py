@@ -1,4 +1,4 @@
-"""The report's plots, as SVG to put in the page. They hold numbers and our own words only."""
+"""Plots, as SVG to put in a report or a notebook. They hold numbers and our own words only."""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from pegasus_jax.evaluation.scores import Scored
+from pegasus_jax.metrics.rouge import ROUGE_TYPES
 from pegasus_jax.metrics.style import NOVEL_SIZES
 from pegasus_jax.text.words import split_words
 
@@ -45,6 +46,49 @@ def draw(scored: Scored, systems: Mapping[str, Mapping[str, Any]]) -> dict[str, 
         if "coverage" in scored.scores:
             plots["Word sequences that the document lacks"] = _novelty(scored.scores)
         return {caption: _svg(axes) for caption, axes in plots.items()}
+
+
+def with_lead(scores: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    lead = scores.get("lead")
+    return {"Predictions": scores} | ({f"Lead-{lead['sentences']}": lead} if lead else {})
+
+
+def draw_differences(found: Mapping[str, Any]) -> dict[str, str]:
+    """By caption, for each system of a comparison but the first."""
+    plots = {}
+    with matplotlib.style.context(["default", _STYLE]):
+        for system in found["systems"][1:]:
+            axes = _axes("", "F1 gained")
+            axes.axhline(0, color=_PAPER)
+            for place, name in enumerate(ROUGE_TYPES):
+                own = found[name]["against_first"][system]
+                axes.plot([place] * 2, own["interval"] or [own["difference"]] * 2, color=_OURS)
+                axes.plot(place, own["difference"], "o", color=_OURS)
+            axes.set_xticks(range(4), [name.replace("rouge", "ROUGE-") for name in ROUGE_TYPES])
+            axes.margins(0.15)
+            plots[f"{system}, with 95% intervals"] = _svg(axes, is_from_zero=False)
+    return plots
+
+
+def draw_training(
+    losses: Mapping[int, float], validations: Mapping[int, Mapping[str, float]]
+) -> dict[str, str]:
+    """By caption. Both are by step."""
+
+    def curves(up: str, names: Mapping[str, str]) -> Axes:
+        axes = _axes("Step", up)
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        for (name, label), colour in zip(names.items(), (_REFERENCES, _LEAD, _OURS), strict=False):
+            if points := {step: own[name] for step, own in validations.items() if name in own}:
+                axes.plot(*zip(*points.items(), strict=True), "o-", color=colour, label=label)
+        return axes
+
+    with matplotlib.style.context(["default", _STYLE]):
+        loss = curves("", {"loss": "Validation"})
+        loss.plot(*zip(*losses.items(), strict=True), color=_OURS, label="Training", zorder=1.9)
+        plots = {"Loss": _svg(loss, is_from_zero=False)}
+        rouge = curves("F1", {name: name.replace("rouge", "ROUGE-") for name in ROUGE_TYPES})
+        return plots | ({"Validation": _svg(rouge)} if rouge.lines else {})
 
 
 def _comparison(systems: Mapping[str, Mapping[str, Any]]) -> Axes:
@@ -104,8 +148,9 @@ def _axes(across: str, up: str) -> Axes:
     return Figure((4.4, 2.7), layout="constrained").add_subplot(xlabel=across, ylabel=up)
 
 
-def _svg(axes: Axes) -> str:
-    axes.set_ylim(bottom=0)
+def _svg(axes: Axes, *, is_from_zero: bool = True) -> str:
+    if is_from_zero:
+        axes.set_ylim(bottom=0)
     if axes.get_legend_handles_labels()[0]:
         axes.legend(
             loc="lower left", bbox_to_anchor=(-0.03, 1), ncols=3, handlelength=1, columnspacing=1

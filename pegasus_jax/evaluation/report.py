@@ -30,9 +30,7 @@ def render(scored: Scored, source: str, task_scores: Mapping[str, Any] | None = 
     scores, setup = scored.scores, scored.setup
     task, language = setup.task if setup else "", scores["method"]["language"]
     published = paper.rows(task)
-    systems = {"Predictions": scores}
-    if "lead" in scores:
-        systems[f"Lead-{scores['lead']['sentences']}"] = scores["lead"]
+    systems = plots.with_lead(scores)
     best = {"Paper's LARGE, C4": published["PEGASUS-LARGE, C4"]} if published else {}
     shown = min(max(_DOCUMENT_BUDGET // len(scored.rows), _LEAST_SHOWN), _MOST_SHOWN)
     trained = set(setup.trained_on if setup else ())

@@ -100,7 +100,7 @@ def score(given: Predictions) -> Scored:
         measures["doubtful"] = np.array([[100.0 * x.is_doubtful, 1] for x in checked.checks])
     scores: dict[str, Any] = {
         "examples": len(rows),
-        **_means_and_intervals(f1),
+        **rouge.means_and_intervals(f1),
         "bleu": bleu.bleu_of(counts.sum(0)),
         **{name: style.mean_of(own) for name, own in measures.items()},
         "references": style.describe(references, sources, language),
@@ -151,16 +151,10 @@ def _trained_on(
     if others:
         found["without_trained"] = {
             "examples": len(others),
-            **_means_and_intervals({name: [f1[name][at] for at in others] for name in f1}),
+            **rouge.means_and_intervals({name: [f1[name][at] for at in others] for name in f1}),
             "bleu": bleu.bleu_of(counts[others].sum(0)),
         }
     return found
-
-
-def _means_and_intervals(f1: Mapping[str, Sequence[float]]) -> dict[str, Any]:
-    shares = {name: intervals.mean_interval(values) for name, values in f1.items()}
-    percent = {name: ends and [100 * end for end in ends] for name, ends in shares.items()}
-    return {**rouge.mean_scores(f1), "intervals": percent}
 
 
 def _lead_baseline(
@@ -177,7 +171,7 @@ def _lead_baseline(
         return "\n".join(" ".join(sentence.text.split()) for sentence in first)
 
     f1 = rouge.f1_per_example(mapped(lead, documents), references, language)
-    return {"sentences": count, **_means_and_intervals(f1)}
+    return {"sentences": count, **rouge.means_and_intervals(f1)}
 
 
 def read_predictions(

@@ -18,12 +18,19 @@ from pegasus_jax.inference.countdown import Countdown, heed_a_stop
 from pegasus_jax.inference.saved_checks import SavedChecks, key_of
 from pegasus_jax.loading.opening import open_on_all_hosts
 from pegasus_jax.loading.weights import load_weights
-from pegasus_jax.metrics.support import DEFAULT_CHECKER, DOUBTFUL_BELOW, Check, CheckedSentence
+from pegasus_jax.metrics.support import (
+    DEFAULT_CHECKER,
+    DOUBTFUL_BELOW,
+    Check,
+    CheckedSentence,
+    CheckList,
+)
 from pegasus_jax.model.config import ComputeConfig
 from pegasus_jax.model.weights import Weights
 from pegasus_jax.runtime import heartbeat, hosts, paths
 from pegasus_jax.runtime.hashing import digest
 from pegasus_jax.runtime.sharding import MeshConfig, make_mesh
+from pegasus_jax.runtime.typed import checking_arguments
 from pegasus_jax.text.evidence import Evidence, Premise, claims_of
 from pegasus_jax.text.ids import END_ID
 from pegasus_jax.text.window import MOST_CHARACTERS, Document, require_pairs, sources_of
@@ -90,6 +97,7 @@ class Checker:
     On several hosts all make the same calls, and all get the results for the first host's texts.
     """
 
+    @checking_arguments
     def __init__(
         self,
         checkpoint: paths.PathLike | None = None,
@@ -118,12 +126,12 @@ class Checker:
 
     def check(
         self, documents: Iterable[Document], summaries: Iterable[str], language: str = "en"
-    ) -> list[Check]:
+    ) -> CheckList:
         """For each pair, its `support`, and its `sentences` with theirs and their evidence."""
         pairs = hosts.together(
             lambda: require_pairs(documents, summaries) if hosts.is_first() else []
         )
-        return list(self.checks(pairs, language))
+        return CheckList(self.checks(pairs, language))
 
     def checks(
         self,

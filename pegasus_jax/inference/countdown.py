@@ -1,13 +1,13 @@
 """How far a long job is, and whether it has been told to stop."""
 
 import logging
-import sys
 import time
 
 from tqdm import tqdm
 
 from pegasus_jax.errors import Preempted
 from pegasus_jax.runtime import hosts, stop
+from pegasus_jax.runtime.display import progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -21,17 +21,14 @@ def heed_a_stop(message: str) -> None:
 
 
 class Countdown:
-    """A bar on a terminal, and plain lines elsewhere."""
+    """A bar on a terminal or in a notebook, and plain lines elsewhere."""
 
     def __init__(self, done: int, total: int, what: str) -> None:
         self._done, self._total, self._what = done, total, what
         self._first: tuple[float, int] | None = None
         self._line_at = time.monotonic()
-        shown = hosts.is_first() and sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
-        layout = "{n_fmt}/{total_fmt} |{bar}| {desc}"
-        self.bar = tqdm(
-            initial=done, total=total, disable=not shown, leave=False, bar_format=layout
-        )
+        is_wanted = hosts.is_first() and log.isEnabledFor(logging.INFO)
+        self.bar = progress_bar(done, total, is_wanted=is_wanted, stays=False)
 
     def add(self, count: int) -> None:
         now, self._done = time.monotonic(), self._done + count

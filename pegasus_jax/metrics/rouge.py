@@ -8,6 +8,7 @@ import re
 import statistics
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import regex
 from nltk.stem import porter
@@ -38,8 +39,12 @@ Reference = str | Sequence[str]  # Or several, of which any would do.
 
 
 def score(
-    predictions: Sequence[str], references: Sequence[Reference], language: str | None = None
-) -> dict[str, float]:
+    predictions: Sequence[str],
+    references: Sequence[Reference],
+    language: str | None = None,
+    *,
+    with_intervals: bool = False,
+) -> dict[str, Any]:
     """Mean ROUGE-1, -2, -L and -Lsum F1, from 0 to 100.
 
     English is scored as in the paper: stemmed, on the letters a to z and digits. Other
@@ -50,7 +55,8 @@ def score(
     _check(predictions, references)
     texts = list(each_reference(references))
     language = language or language_for(texts)
-    scores = mean_scores(f1_per_example(predictions, references, language))
+    f1 = f1_per_example(predictions, references, language)
+    scores = means_and_intervals(f1) if with_intervals else mean_scores(f1)
     warn_of_ignored_letters(texts, language)
     warn_of_spelled_tokens([*predictions, *texts])
     return scores
@@ -130,6 +136,14 @@ def splits_a_line(texts: Iterable[str], language: str) -> bool:
 
 def mean_scores(f1: Mapping[str, Sequence[float]]) -> dict[str, float]:
     return {name: 100 * statistics.fmean(values) for name, values in f1.items()}
+
+
+def means_and_intervals(f1: Mapping[str, Sequence[float]]) -> dict[str, Any]:
+    from pegasus_jax.metrics.intervals import mean_interval  # SciPy is slow to load.
+
+    shares = {name: mean_interval(values) for name, values in f1.items()}
+    percent = {name: ends and [100 * end for end in ends] for name, ends in shares.items()}
+    return {**mean_scores(f1), "intervals": percent}
 
 
 def is_stemmed(language: str) -> bool:

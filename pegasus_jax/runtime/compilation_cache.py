@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 
 import jax
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from pegasus_jax.runtime import paths
 
@@ -15,6 +17,20 @@ def keep_compiled_programs(workdir: paths.Path | None = None) -> None:
     if paths.is_remote(jax.config.values["jax_compilation_cache_dir"] or ""):
         # On a GPU, XLA keeps caches of its own in that folder, and can open only local files.
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+
+
+@contextlib.contextmanager
+def placed_for_a_while() -> Iterator[None]:
+    """Afterwards the cache is where it was, so that no run writes into another's folder."""
+    names = "jax_compilation_cache_dir", "jax_persistent_cache_enable_xla_caches"
+    earlier = {name: jax.config.values[name] for name in names}
+    reset_cache()  # JAX looks for its cache only once.
+    try:
+        yield
+    finally:
+        for name, value in earlier.items():
+            jax.config.update(name, value)
+        reset_cache()
 
 
 def _place_cache(workdir: paths.Path | None) -> None:

@@ -7,17 +7,23 @@ import jax
 from jax.sharding import Mesh
 
 from pegasus_jax.errors import require
-from pegasus_jax.runtime import hosts
+from pegasus_jax.runtime import hosts, internals
 from pegasus_jax.runtime.hardware import GENERATIONS, HardwareConfig, Slice, gpu_peak_flops
 from pegasus_jax.runtime.memory import keep_freed_memory
 from pegasus_jax.runtime.sharding import MeshConfig, make_mesh, mesh_shape
 
+_DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
+
 
 def start_devices(hardware: HardwareConfig, mesh: MeshConfig, *, deterministic: bool) -> Mesh:
     set_tpu_flags(hardware.libtpu_flags)
-    if deterministic:
-        flags = os.environ.get("XLA_FLAGS", "")
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true"
+    if deterministic and _DETERMINISTIC not in (flags := os.environ.get("XLA_FLAGS", "")):
+        require(
+            not (internals.has_jax_started() and jax.default_backend() == "gpu"),
+            "Training.deterministic comes too late, since this process has used its GPU already. "
+            f"Start a new one, or start it with XLA_FLAGS={_DETERMINISTIC}.",
+        )
+        os.environ["XLA_FLAGS"] = f"{flags} {_DETERMINISTIC}"
     keep_freed_memory()
     hosts.connect()
     check_expected(hardware, jax.devices())

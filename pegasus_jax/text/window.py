@@ -178,6 +178,11 @@ def require_document(document: Document, name: str) -> None:
 
 
 def require_list(texts: Any, kind: str) -> None:
+    # A data frame would pass for a list of its columns' names.
+    require(
+        not hasattr(texts, "columns"),
+        f"This takes a list of {kind}, not a whole table. Give one of its columns.",
+    )
     require(
         isinstance(texts, Iterable) and not isinstance(texts, str | bytes | dict),
         f"This takes a list of {kind}. Put a single text in a list.",

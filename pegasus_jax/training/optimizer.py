@@ -87,12 +87,13 @@ def _muon(rate: jax.Array, **options: Any) -> Any:
 
 
 _MAKERS: dict[str, Maker] = {"adamw": _adamw, "muon": _muon}
+_BUILT_IN = "adafactor", *_MAKERS
 
 
 def register_optimizer(name: str, make: Maker) -> None:
     """Lets `Optimizer.name` choose `make(learning_rate, **options)`, an Optax transformation."""
     require(
-        name != "adafactor" and name not in _MAKERS and not name.startswith("optax."),
+        name not in _BUILT_IN and not name.startswith("optax."),
         f"Cannot register the optimizer {name!r}: the name is taken. Choose another.",
     )
     require(

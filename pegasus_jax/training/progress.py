@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import logging
-import sys
 import time
 from collections.abc import Callable, Iterator
 
@@ -12,6 +11,7 @@ from tqdm import tqdm
 
 from pegasus_jax.data.stream.stream import records_done
 from pegasus_jax.runtime import heartbeat, hosts, paths
+from pegasus_jax.runtime.display import progress_bar
 from pegasus_jax.training.loop import Callback, MetricsRow, StepReport
 from pegasus_jax.training.step import TrainState
 
@@ -46,7 +46,7 @@ class Stopwatch:
 
 
 class Progress(Callback):
-    """A bar on a terminal, and plain lines elsewhere."""
+    """A bar on a terminal or in a notebook, and plain lines elsewhere."""
 
     def __init__(
         self,
@@ -60,14 +60,8 @@ class Progress(Callback):
         self._step_flops, self._peak_flops = step_flops, peak_flops
         self._recent = collections.deque([(time.monotonic(), step, 0.0, 0)], maxlen=200)
         self._last_line = -float("inf")
-        shown = hosts.is_first() and sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
-        self._bar = tqdm(
-            initial=step,
-            total=self._steps,
-            disable=not shown,
-            dynamic_ncols=True,
-            bar_format="{n_fmt}/{total_fmt} |{bar}| {desc}",
-        )
+        is_wanted = hosts.is_first() and log.isEnabledFor(logging.INFO)
+        self._bar = progress_bar(step, self._steps, is_wanted=is_wanted, stays=True)
 
     def after_step(self, report: StepReport) -> None:
         step, row = report.step, report.row

@@ -160,10 +160,9 @@ def test_masks_are_seeded_and_drawn_afresh_each_epoch_after_the_cache(tmp_path):
     assert len({*targets(0), *targets(10)}) == 10
 
 
-def test_a_taken_name_is_refused():
-    pegasus_jax.register_pretraining_task("taken", "a.jsonl")
+def test_a_built_in_tasks_name_is_refused():
     with pytest.raises(UserError, match="name is taken"):
-        pegasus_jax.register_pretraining_task("taken", "b.jsonl")
+        pegasus_jax.register_pretraining_task("xsum", "b.jsonl")
 
 
 def test_a_name_that_seqio_would_not_take_is_refused():

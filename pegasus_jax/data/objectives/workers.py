@@ -68,7 +68,7 @@ _idle: collections.deque[_Worker] = collections.deque()
 
 
 @atexit.register
-def _dismiss() -> None:
+def dismiss() -> None:
     while _idle:
         _idle.pop().process.communicate()
 

@@ -7,7 +7,6 @@ else it is held out.
 
 import collections
 import dataclasses
-import functools
 import logging
 import os
 import re
@@ -15,10 +14,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 from pegasus_jax.data.readers import prepared
 from pegasus_jax.data.readers.detection import is_named_as_records
+from pegasus_jax.data.readers.hub import HubData, is_on_hub, refuse_a_bare_name
 from pegasus_jax.data.readers.plain_text import partner_of
 from pegasus_jax.data.readers.records import BadRow, bad_row_error
 from pegasus_jax.errors import require, some_of
 from pegasus_jax.runtime import paths
+from pegasus_jax.runtime.display import said_once
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +68,13 @@ class Listing:
 
     @classmethod
     def of(cls, patterns: Sequence[paths.PathLike], *, by_name: bool = True) -> "Listing":
+        if any(map(is_on_hub, patterns)):
+            require(
+                len(patterns) == 1,
+                "A data set of the hub is given alone. To mix it with others, name each in "
+                "Data.sources.",
+            )
+            return cls._of_splits(HubData.of(str(patterns[0])).files())
         splits: dict[str, str | None] = {}
         starts: dict[str, int] = {}  # Where the part of a file's path begins that names its split.
         left_out: list[str] = []
@@ -100,6 +108,23 @@ class Listing:
         left_out = [file for file in left_out if file not in splits]
         unreadable = [file for file in splits if not paths.is_readable(file)]
         return cls(splits, suspects, is_folder, left_out, unreadable, together)
+
+    @classmethod
+    def _of_splits(cls, files: Mapping[str, Sequence[str]]) -> "Listing":
+        """The only split of a data set is all of its data, as one file would be."""
+        named = {split: _named_split(split) for split in files}
+        require(
+            len(files) == 1 or any(named.values()),
+            f"None of the splits {some_of(list(files))} is train, validation or test. Load one "
+            "with datasets.load_dataset, and give that, or its file.",
+        )
+        splits = {
+            file: (named[split] or _UNNAMED) if len(files) > 1 else None
+            for split, own in files.items()
+            for file in own
+        }
+        is_suspect = len(files) == 1 and any(its in HELD_OUT for its in named.values())
+        return cls(splits, list(splits) * is_suspect, False, [], [], {})
 
     def named(self, split: str) -> list[str]:
         return _named(self.splits, split)
@@ -213,7 +238,7 @@ def _warn_of_unnamed(files: Sequence[str]) -> None:
         )
 
 
-@functools.cache  # Once, however often a split is opened.
+@said_once
 def _warn_of_skipped(file: str) -> None:
     log.warning("%s It is skipped.", why_unreadable(file))
 
@@ -300,6 +325,7 @@ def _find(
     pattern: paths.PathLike, is_wanted: Callable[[str], bool] = paths.is_ordinary
 ) -> tuple[list[str], list[str]]:
     """As `paths.find`, but a marker is passed over even where a wildcard matches it."""
+    refuse_a_bare_name(pattern)
     files, others = paths.find(pattern, lambda name: is_wanted(name) and not _is_marker(name))
     spelled = set(paths.as_path(pattern).parts)
     files, marked = _apart(

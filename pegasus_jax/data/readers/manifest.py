@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from pegasus_jax.data.readers import Fields, FileIndex, copies, index_file
 from pegasus_jax.data.readers.folders import Listing, common_folder, fixed_start
+from pegasus_jax.data.readers.hub import HubData, is_on_hub
 from pegasus_jax.data.readers.open_file import warn_of_guesses
 from pegasus_jax.data.readers.plain_text import Aligned, partner_of
 from pegasus_jax.data.readers.split import Split
@@ -42,7 +43,9 @@ class Files(NamedTuple):
 class Manifest:
     """Paths are stored from the data's own folder, so that the data can move."""
 
-    entries: dict[str, Any] = dataclasses.field(default_factory=dict)  # JSON, by "task/split".
+    entries: dict[str, Any] = dataclasses.field(
+        default_factory=dict
+    )  # JSON, by "task/split" or hf:.
     mapper: Mapper = map_in_threads
     # Entries of a start that never reached a checkpoint. They bind nothing, but save indexing.
     earlier: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -60,8 +63,7 @@ class Manifest:
     def listing(self, patterns: tuple[str, ...], *, by_name: bool) -> Listing:
         if patterns not in self._listed:
             try:
-                found = self.mapper(lambda _: vars(Listing.of(patterns, by_name=by_name)), [None])
-                self._listed[patterns] = listing = Listing(**found[0])
+                self._listed[patterns] = listing = self._list(patterns, by_name)
                 listing.report()
             except (UserError, PermissionError) as error:  # The hosts meet once for each listing.
                 self._listed[patterns] = error
@@ -69,11 +71,29 @@ class Manifest:
             raise known
         return known
 
+    def _list(self, patterns: tuple[str, ...], by_name: bool) -> Listing:
+        if not any(map(is_on_hub, patterns)):
+            (found,) = self.mapper(lambda _: vars(Listing.of(patterns, by_name=by_name)), [None])
+            return Listing(**found)
+        # Each host has a cache of its own.
+        return Listing.of([self._pinned(each) for each in patterns])
+
+    def _pinned(self, pattern: str) -> str:
+        """A data set of the hub, at the revision that the run began with."""
+        if not is_on_hub(pattern) or (data := HubData.of(pattern)).is_a_folder:
+            return pattern
+        if pattern not in self.entries:
+            (self.entries[pattern],) = self.mapper(lambda _: str(data.pinned()), [None])
+        log.info("Reading %s.", self.entries[pattern])
+        return self.entries[pattern]
+
     def files(self, key: str, found: Files, fields: Fields) -> Split:
         """Indexes the files the first time. Later they must be unchanged, and new ones wait."""
         if (key, *found.patterns) in self._opened:
             return self._opened[key, *found.patterns]
-        folder = common_folder([fixed_start(pattern) for pattern in found.patterns])
+        is_in_a_cache = any(map(is_on_hub, found.patterns))
+        starts = found.names if is_in_a_cache else list(map(fixed_start, found.patterns))
+        folder = common_folder(starts)
         if key in self.entries:
             indexes = self._verify(_indexes(self.entries[key], folder), found.names)
         else:

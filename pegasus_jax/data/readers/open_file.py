@@ -1,7 +1,6 @@
 """An open file as bytes, chunks or lines, whatever its compression and encoding."""
 
 import codecs
-import functools
 import hashlib
 import io
 import itertools
@@ -18,6 +17,7 @@ from xopen import xopen
 
 from pegasus_jax.data.readers.records import MAX_RECORD_BYTES, Unreadable
 from pegasus_jax.errors import UserError, require, some_of
+from pegasus_jax.runtime.display import said_once
 from pegasus_jax.runtime.paths import Path, StorageError, is_remote, plain_errors, temporary_file
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ def warn_of_guesses(encodings: Mapping[str, str | None]) -> None:
         _warn_of_windows_1252(some_of(guessed))
 
 
-@functools.cache  # Once, however often a file is read.
+@said_once
 def _warn_of_windows_1252(names: str) -> None:
     log.warning(
         "%s: not Unicode, so read as Windows-1252. Other Latin code pages look the same, and "

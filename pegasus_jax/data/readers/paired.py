@@ -1,7 +1,6 @@
 """Finds pairs among text files that lie in two neighbouring folders."""
 
 import collections
-import functools
 import logging
 import os
 import re
@@ -12,6 +11,7 @@ from pegasus_jax.data.readers.fields import Fields
 from pegasus_jax.data.readers.folders import common_folder, is_only_a_split
 from pegasus_jax.data.readers.plain_text import Paired, partner_of
 from pegasus_jax.errors import require, some_of
+from pegasus_jax.runtime.display import said_once
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def in_paired_folders(
     return paired, Fields("pair", *folders, "file", fields.encoding)
 
 
-@functools.cache  # Once, however often a split is opened.
+@said_once
 def _warn(message: str) -> None:
     log.warning(message)
 

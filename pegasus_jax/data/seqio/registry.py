@@ -141,10 +141,16 @@ def _named_tasks(data: DataConfig, pairs: bool) -> list[seqio.Task]:
             f"There is no task {data.task!r}. {suggest(data.task, registered_names())} "
             "`pegasus-jax tasks` lists them, and --module FILE imports your own.",
         )
-        return seqio.get_subtasks(seqio.get_mixture_or_task(data.task))
+        return list(map(_latest, seqio.get_subtasks(seqio.get_mixture_or_task(data.task))))
     if data.files:
         return [make_task(FILES_TASK, Supply(data.files), pairs=pairs)]
     return [member(name) for name in sorted(data.mixture or data.sources)]
+
+
+def _latest(task: seqio.Task) -> seqio.Task:
+    """A mixture keeps the tasks that it was made with, though one may have been replaced."""
+    is_ours = getattr(task.source, "made_for", None) is task
+    return seqio.TaskRegistry.get(task.name) if is_ours else task
 
 
 def mixing_rates(tasks: Sequence[BoundTask]) -> dict[BoundTask, float]:
@@ -157,8 +163,8 @@ def mixing_rates(tasks: Sequence[BoundTask]) -> dict[BoundTask, float]:
         rates = [1.0]
     elif data.task:
         # A rate may be a function of its task, at any depth, and must get the bound one.
-        bound = {id(each.registered): each.task for each in tasks}
-        mixture = copy.deepcopy(seqio.MixtureRegistry.get(data.task), bound)
+        mixture, bound = seqio.MixtureRegistry.get(data.task), {x.name: x.task for x in tasks}
+        mixture = copy.deepcopy(mixture, {id(each): bound[each.name] for each in mixture.tasks})
         with lending(tasks[0].vocabulary):
             rates = [mixture.get_rate(each.task) for each in tasks]
     else:

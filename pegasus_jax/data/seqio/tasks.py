@@ -1,7 +1,10 @@
 """Helpers that register SeqIO tasks whose runs resume exactly, and those tasks' preprocessors."""
 
 import functools
+import importlib
 import inspect
+import logging
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,6 +14,7 @@ import seqio
 import tensorflow as tf
 
 from pegasus_jax.data.config import DataConfig, Location
+from pegasus_jax.data.in_memory import saved
 from pegasus_jax.data.objectives import workers
 from pegasus_jax.data.objectives.config import ObjectiveConfig
 from pegasus_jax.data.objectives.examples import ExampleMaker
@@ -18,8 +22,11 @@ from pegasus_jax.data.seqio.source import RecordSource, Supply
 from pegasus_jax.data.seqio.vocabulary import SeqioVocabulary
 from pegasus_jax.errors import require, suggest
 from pegasus_jax.metrics import bleu, rouge, style
+from pegasus_jax.runtime.typed import Table
 from pegasus_jax.text.window import without_prefix
 from pegasus_jax.text.words import language_code
+
+log = logging.getLogger(__name__)
 
 Features = dict[str, tf.Tensor]
 _DOCUMENTS_PER_CALL = 128
@@ -27,21 +34,23 @@ _DOCUMENTS_PER_CALL = 128
 
 def register_pretraining_task(
     name: str,
-    data: Location,
+    data: Location | Table,
     *,
     input_field: str | None = None,
     tfds_splits: Mapping[str, str] | None = None,
 ) -> seqio.Task:
     """Registers documents to pre-train on, with whichever objective a run chooses.
 
-    `data` is the training files, a dictionary of files by split, or "tfds:NAME".
+    `data` is the training files or a table, a dictionary of those by split, "tfds:NAME" or
+    "hf:OWNER/NAME". It replaces a task that you registered under this name.
     """
-    return _register(make_task(name, Supply(data, input_field, None, tfds_splits), pairs=False))
+    supply = Supply(_location(data), input_field, None, tfds_splits)
+    return _register(make_task(name, supply, pairs=False))
 
 
 def register_summarization_task(
     name: str,
-    data: Location,
+    data: Location | Table,
     *,
     input_field: str | None = None,
     target_field: str | None = None,
@@ -51,19 +60,31 @@ def register_summarization_task(
 ) -> seqio.Task:
     """Registers pairs of document and summary, scored by ROUGE and any `metric_fns`.
 
-    `data` is the training files, a dictionary of files by split, or "tfds:NAME". A metric with a
-    parameter `documents`, after SeqIO's, is given those too.
+    `data` is as for `register_pretraining_task`. A metric with a parameter `documents`, after
+    SeqIO's, is given those too.
     """
-    supply = Supply(data, input_field, target_field, tfds_splits)
+    supply = Supply(_location(data), input_field, target_field, tfds_splits)
     task = make_task(name, supply, pairs=True, metric_fns=metric_fns, postprocess_fn=postprocess_fn)
     return _register(task)
 
 
+def _location(data: Any, name: str = "data") -> Any:
+    if isinstance(data, Mapping):
+        return {split: _location(own, str(split)) for split, own in data.items()}
+    files = data if isinstance(data, list | tuple) else [data]
+    return data if all(isinstance(x, str | os.PathLike) for x in files) else saved(data, name)
+
+
 def _register(task: seqio.Task) -> seqio.Task:
+    # First, or they would later take the place of a user's task. They come here themselves.
+    built_in = getattr(importlib.import_module("pegasus_tasks"), "NAMES", ())
     require(
-        task.name not in seqio.TaskRegistry.names(),
+        task.name not in (*built_in, *seqio.MixtureRegistry.names()),
         f"Cannot register the task {task.name!r}: the name is taken. Choose another.",
     )
+    if task.name in seqio.TaskRegistry.names():
+        log.info("The task %s is registered again, and replaces the earlier one.", task.name)
+        seqio.TaskRegistry.remove(task.name)
     seqio.TaskRegistry.add_provider(task.name, task)
     return task
 

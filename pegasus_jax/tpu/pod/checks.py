@@ -18,6 +18,7 @@ from pegasus_jax.config.sections import RunConfig, TrainingStage
 from pegasus_jax.data.readers import Fields
 from pegasus_jax.data.readers.detection import detect
 from pegasus_jax.data.readers.folders import Listing
+from pegasus_jax.data.readers.hub import is_on_hub
 from pegasus_jax.data.readers.manifest import Files, Manifest
 from pegasus_jax.data.readers.open_file import open_source
 from pegasus_jax.data.readers.reading import read_kept
@@ -106,6 +107,11 @@ class Checks:
 
     def readable_data(self, patterns: Sequence[str]) -> tuple[str, ...]:
         for pattern in patterns:
+            require(
+                not is_on_hub(pattern),
+                f"A pod's workers do not read {pattern} from the hub. Save it once, as with "
+                "datasets.load_dataset(NAME).save_to_disk('gs://BUCKET/NAME'), and give that.",
+            )
             self._check_visible("The data", pattern)
         return tuple(filter(self.can_read, patterns))
 

@@ -10,8 +10,8 @@ import matplotlib.image
 import pytest
 import scipy.stats
 
+from pegasus_jax.api.settings import gin_inputs
 from pegasus_jax.checkpoints.checkpoint import seal, unseal
-from pegasus_jax.cli import flags
 from pegasus_jax.cli.main import build_parser
 from pegasus_jax.config import parsing
 from pegasus_jax.errors import UserError
@@ -119,7 +119,7 @@ def test_pod_stages_are_printed_when_ready_and_collected_later(bench):
         assert [program, *words][: len(start)] == start
         options = build_parser().parse_args(words)
         options.gin_overrides = []
-        loaded = parsing.load(*flags.gin_inputs(options))
+        loaded = parsing.load(*gin_inputs(options))
         assert loaded.data.input_length == 48
         if kind == "finetune":
             assert loaded.training.init_from == str(waiting.stage.parent.folder)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from pegasus_jax.cli import flags
+from pegasus_jax.api.settings import gin_inputs
 from pegasus_jax.cli.main import build_parser
 from pegasus_jax.cli.summary_commands import add_summarize_flags
 from pegasus_jax.config import parsing
@@ -42,7 +42,7 @@ def settings_of(manifest):
     """As the pod's own command reads them."""
     options = build_parser().parse_args(process_of(manifest)[0][1:])
     options.gin_overrides = []
-    return options, parsing.load(*flags.gin_inputs(options))
+    return options, parsing.load(*gin_inputs(options))
 
 
 @pytest.mark.parametrize(

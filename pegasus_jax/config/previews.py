@@ -1,16 +1,13 @@
-"""What `preview` prints."""
+"""The examples that some settings would train on, as text."""
 
 import dataclasses
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from rich.console import Console
-from rich.text import Text
 
-from pegasus_jax.cli import console
 from pegasus_jax.config.resolve import Site, resolve_run
 from pegasus_jax.config.sections import RunConfig
 from pegasus_jax.data.objectives.examples import ExampleMaker
@@ -25,13 +22,15 @@ from pegasus_jax.text.window import without_prefix
 
 log = logging.getLogger(__name__)
 
-_MASK_NAME = r"\[MASK[12]\]|<extra_id_\d+>"
 _NO_GAPS: dict[str, Any] = {"sentences": [], "scores": None, "selected": [], "masked": []}
 _STAND_IN_CHARACTERS = 1_000_000
 _RECORDS_SEARCHED_PER_EXAMPLE = 1000
 
 
-def show_preview(config: RunConfig, limit: int, *, has_model: bool, as_json: bool) -> None:
+def previews(
+    config: RunConfig, limit: int, report: Callable[[str], None], *, has_model: bool
+) -> Iterator[dict[str, Any]]:
+    """After the last, it reports on a sample of each task."""
     tasks = registry.find_tasks(TaskSettings(config.data), pairs=bool(config.data.target_field))
     if not has_model:  # So that a tiny model's own defaults do not apply.
         config = config.with_bound({"Objective.strategy": config.objective.strategy})
@@ -50,13 +49,8 @@ def show_preview(config: RunConfig, limit: int, *, has_model: bool, as_json: boo
         task.report("")
     per_task = [_examples(task, run.config.step.seed, limit) for task in tasks]
     in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*per_task)))
-    for example in itertools.islice(in_turn, limit):
-        if as_json:
-            console.show_json(example)
-        else:
-            _paint(example)
+    yield from itertools.islice(in_turn, limit)
 
-    report = log.info if as_json else console.show
     for task, rate in registry.mixing_rates(tasks).items():
         sample = sampling.survey(task, run.layout)
         share = f" ({rate:.1%} of the mixture)" if len(tasks) > 1 else ""
@@ -117,18 +111,3 @@ def _spell(ids: np.ndarray, vocabulary: Vocabulary, masks: dict[int | None, str]
         run = list(group)
         parts.append(" ".join(map(masks.__getitem__, run)) if is_mask else vocabulary.decode(run))
     return " ".join(part.strip(" ") for part in parts).replace(" \n", "\n").replace("\n ", "\n")
-
-
-def _paint(example: dict[str, Any]) -> None:
-    screen = Console(highlight=False)
-    screen.rule(Text(example["task"]), align="left")
-    for index, sentence in enumerate(example["sentences"]):
-        score = f"{example['scores'][index]:.3f}" if example["scores"] else ""
-        role = "gap" if index in example["masked"] else "kept" * (index in example["selected"])
-        text = Text(console.printable(" ".join(sentence.split())), "bold yellow" if role else "")
-        screen.print(Text(f"{index:3} {score:5} {role:4}", "cyan"), text, soft_wrap=True)
-    for side, style in (("inputs", "dim"), ("targets", "green")):
-        text = Text(console.printable(example[side]), style)
-        text.highlight_regex(_MASK_NAME, "not dim bold yellow")
-        screen.print(Text(f"\n{side}:", "bold"), text, soft_wrap=True)
-    screen.print()

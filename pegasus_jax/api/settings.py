@@ -1,13 +1,12 @@
-"""What evaluate and summarize share: their flags, and the Writer that these describe."""
+"""From a command's options to its gin settings, and to the models that they describe."""
 
-import argparse
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
-from pegasus_jax.cli import flags
-from pegasus_jax.cli.flags import Options, Parser, bind
+from pegasus_jax.api.keywords import Options
 from pegasus_jax.errors import require
+from pegasus_jax.metrics.support import DEFAULT_CHECKER
 
 if TYPE_CHECKING:
     from pegasus_jax.checkpoints.checkpoint import Checkpoint
@@ -17,53 +16,52 @@ if TYPE_CHECKING:
     from pegasus_jax.runtime import paths
 
 
-def add_decoding(parser: Parser) -> None:
-    parser.add_argument("--checkpoint", required=True, metavar="PATH", help=flags.CHECKPOINT_HELP)
-    flags.add_input(parser)
-    flags.add_long_documents(parser)
-    text = "documents at a time; fewer of those over 1,024 tokens"
-    parser.add_argument("--batch-size", type=flags.positive, default=16, metavar="N", help=text)
-    flags.add_check(parser)
-    flags.add_mesh(parser)
-    flags.add_json(parser)
-    _add_settings(parser)
-    flags.add_gin(parser)
+def gin_inputs(options: Options) -> tuple[list[str], list[str]]:
+    """Gin files and bindings. Flags override files, and explicit bindings override flags."""
+    from pegasus_jax.config import parsing
+
+    given = {name: value for name, value in vars(options).items() if value is not None}
+    presets = [
+        parsing.preset(kind, given[kind]) for kind in ("model", "objective") if kind in given
+    ]
+    values = {name: value for name, value in given.items() if "." in name}
+    if "mesh" in given:
+        values |= {"Mesh.data": None, "Mesh.fsdp": None, "Mesh.tensor": 1} | _mesh(given["mesh"])
+    files = given.get("gin_file", [])
+    if "Hardware.tpu" in values:
+        slices = values.setdefault("Hardware.slices", 1)
+        files = parsing.with_hardware_presets(files, values["Hardware.tpu"], slices)
+    bindings = [
+        *parsing.as_bindings(values),
+        *given.get("gin_bindings", ()),
+        *options.gin_overrides,
+    ]
+    return [*files, *presets], bindings
 
 
-def _add_settings(parser: Parser) -> None:
-    group: Any = parser.add_argument_group("decoding", "Those left out are the checkpoint's.")
+def load(options: Options) -> "RunConfig":
+    from pegasus_jax.config import parsing
 
-    def add(name: str, text: str, **options: Any) -> None:
-        bind(group, f"--{name.replace('_', '-')}", f"Decoding.{name}", text, **options)
-
-    add("beam_size", "1 is greedy", type=int)
-    add("alpha", "the length penalty's exponent", type=float, metavar="A")
-    text = "paper or transformers: whose penalty and beam search; the number is --alpha"
-    add("length_penalty", text)
-    text = "Transformers' stop rule: false, true or never"
-    add("early_stopping", text, type=_stop_rule, metavar="RULE")
-    add("min_length", "tokens in a summary", type=int)
-    add("max_length", "tokens in a summary", type=int)
-    add("max_sentences", "keep at most this many sentences, all whole", type=int)
-    add("force_start", "write BART's <s> first", action=argparse.BooleanOptionalAction)
-    add("force_end", "keep the last token for the end id", action=argparse.BooleanOptionalAction)
-    add("no_repeat_ngram_size", "no run of this many tokens comes twice; 0 is off", type=int)
-    text = "above 1, written tokens are less likely; 1 is off"
-    add("repetition_penalty", text, type=float, metavar="R")
-    text = "above 0, the --n-best summaries avoid each other's tokens"
-    add("diversity", text, type=float, metavar="D")
-    add("temperature", "above 0, sample", type=float, metavar="T")
-    add("top_k", "sample among this many likeliest tokens; 0 is off", type=int)
-    text = "sample among the likeliest tokens that reach this probability; 1 is off"
-    add("top_p", text, type=float, metavar="P")
-    add("seed", "for sampling", type=int)
+    return parsing.load(*gin_inputs(options))
 
 
-def _stop_rule(text: str) -> bool | str:
-    rules: dict[str, bool | str] = {"false": False, "true": True, "never": "never"}
-    if text.lower() not in rules:
-        raise argparse.ArgumentTypeError(f"{text!r} is not false, true or never")
-    return rules[text.lower()]
+def _mesh(given: str | Mapping[str, int]) -> dict[str, int]:
+    parts = given.split(",") if isinstance(given, str) else [f"{k}={given[k]}" for k in given]
+    sizes = {}
+    for part in (part.replace(" ", "") for part in parts):
+        axis, _, size = part.partition("=")
+        require(
+            axis in ("data", "fsdp", "tensor") and size.isdecimal(),
+            f"--mesh has {part!r}. Give sizes to data, fsdp or tensor, as in "
+            "--mesh data=2,fsdp=2,tensor=2.",
+        )
+        sizes[f"Mesh.{axis}"] = int(size)
+    return sizes
+
+
+def checker_name(options: Options) -> str | None:
+    """None if nothing is to be checked."""
+    return DEFAULT_CHECKER if options.check and options.checker is None else options.checker
 
 
 def open_model(
@@ -73,7 +71,6 @@ def open_model(
 
     If `out` has unfinished work, the checkpoint is the one that it was begun with.
     """
-    from pegasus_jax.config import parsing
     from pegasus_jax.config.defaults import to_use
     from pegasus_jax.inference.job_folder import HeldWeights, JobFolder
     from pegasus_jax.inference.writer import Writer
@@ -84,7 +81,7 @@ def open_model(
     from pegasus_jax.store import migrate
     from pegasus_jax.text.window import reading_of, report_prefix
 
-    run = parsing.load(*flags.gin_inputs(options))
+    run = load(options)
     hardware = run.hardware if is_batch_job else HardwareConfig()
     devices.start_devices(hardware, run.mesh, deterministic=False)
     keep_compiled_programs()
@@ -127,7 +124,7 @@ def _check_model(options: Options, run: "RunConfig", checkpoint: "Checkpoint") -
 
 
 def open_checker(options: Options, run: "RunConfig | None" = None) -> "Checker | None":
-    if (name := flags.checker_name(options)) is None:
+    if (name := checker_name(options)) is None:
         return None
 
     from pegasus_jax.inference.checker import Checker
