@@ -65,4 +65,5 @@ def __getattr__(name: str) -> typing.Any:
 
     display.log_into_the_notebook()
     with display.quiet_tensorflow():
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        home = importlib.import_module(f"{__name__}.{_HOMES[name]}")
+    return globals().setdefault(name, getattr(home, name))

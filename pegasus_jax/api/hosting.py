@@ -5,8 +5,12 @@ import gc
 import traceback
 from collections.abc import Iterator
 
-from pegasus_jax.errors import Preempted, RunError, UserError
+from tqdm import tqdm
+
+from pegasus_jax.errors import Preempted, RunError, UserError, lack_of_memory
 from pegasus_jax.runtime import display, memory
+
+_UNDERSTOOD = UserError, RunError, Preempted, KeyboardInterrupt
 
 
 @contextlib.contextmanager
@@ -16,12 +20,16 @@ def as_a_guest() -> Iterator[None]:
         from pegasus_jax.runtime.compilation_cache import placed_for_a_while
 
         stack.enter_context(placed_for_a_while())
+        # Other libraries' bars would each start a thread that never ends.
+        stack.callback(setattr, tqdm, "monitor_interval", tqdm.monitor_interval)
+        tqdm.monitor_interval = 0
         for tidy in memory.give_back, gc.collect, workers.dismiss, display.forget_what_was_said:
             stack.callback(tidy)
         try:
             yield
-        except (UserError, RunError, Preempted, KeyboardInterrupt) as error:
-            _let_go_of_frames(error)
+        except BaseException as error:
+            if isinstance(error, _UNDERSTOOD) or lack_of_memory(error):  # A bug's are for %debug.
+                _let_go_of_frames(error)
             raise
 
 

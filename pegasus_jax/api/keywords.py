@@ -7,13 +7,13 @@ import os
 import re
 import textwrap
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from pegasus_jax.api.hosting import as_a_guest
-from pegasus_jax.api.options import flags_of
+from pegasus_jax.api.options import Path, flags_of
 from pegasus_jax.errors import RunError, UserError, require
-from pegasus_jax.runtime.typed import Table, checking_arguments
+from pegasus_jax.runtime.typed import Table, as_declared, checking_arguments
 
 Options = argparse.Namespace
 P = ParamSpec("P")
@@ -51,7 +51,7 @@ def with_keywords(function: Callable[P, R]) -> Callable[P, R]:
 
 def as_options(group: type, given: Mapping[str, Any], **others: Any) -> Options:
     """Tables become files, which last as long as the result."""
-    from pegasus_jax.data.in_memory import saved
+    from pegasus_jax.data.in_memory import are_files, saved
 
     values = {}
     for name, (kind, flag) in flags_of(group).items():
@@ -60,31 +60,23 @@ def as_options(group: type, given: Mapping[str, Any], **others: Any) -> Options:
             value = flag.parsing.get("default")
         elif flag.is_positive:
             require(value > 0, f"{name} is {value}. Give a whole number above 0.")
-        elif Table in typing.get_args(kind) and not _are_files(value, name):
+        elif Table in typing.get_args(kind) and not are_files(value, name):
             value = [saved(value, name)]
         elif "nargs" in flag.parsing:
-            value = as_list(value)
+            value = _as_list(value)
         values[flag.setting or name] = value
     return Options(**values, **others)
 
 
-def as_list(value: Any) -> list[Any]:
+def gin_options(files: Any, bindings: Any) -> dict[str, list[str]]:
+    given = {"gin_file": _as_list(files), "gin_overrides": _as_list(bindings)}
+    as_declared("gin_files", given["gin_file"], Sequence[Path])
+    as_declared("gin_bindings", given["gin_overrides"], Sequence[str])
+    return {name: list(map(os.fspath, own)) for name, own in given.items()}
+
+
+def _as_list(value: Any) -> list[Any]:
     return [value] if isinstance(value, str) else list(value)
-
-
-def _are_files(data: Any, name: str) -> bool:
-    if not (
-        data and isinstance(data[0], str) if isinstance(data, tuple) else isinstance(data, str)
-    ):
-        return False
-    for each in as_list(data):
-        is_prose = "\n" in each or len(each.rpartition("/")[2].split()) > 4
-        require(
-            not is_prose or os.path.exists(each),
-            f"{name} has {each[:60]!r}, which is no file. Give texts as rows, such as "
-            "[{'text': ...}] or [{'document': ..., 'summary': ...}].",
-        )
-    return True
 
 
 def _translate_flags(error: Exception, known: Mapping[str, Any]) -> None:

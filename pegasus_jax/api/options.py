@@ -2,7 +2,7 @@
 
 import os
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypedDict
 
 from pegasus_jax.metrics.support import DEFAULT_CHECKER
@@ -12,6 +12,8 @@ Path = str | os.PathLike[str]
 Paths = Path | Sequence[Path]
 Names = str | Sequence[str]
 Data = Paths | Table
+GinFiles = Path | Iterable[Path]
+Bindings = str | Iterable[str]
 
 VOCAB_HELP = "a SentencePiece model or a tokenizer.json, where no checkpoint gives one"
 _CHECKER = f"the T5 that judges support (default: {DEFAULT_CHECKER})"

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, Unpack
 
 from pegasus_jax.api import settings
-from pegasus_jax.api.keywords import Options, as_list, as_options, with_keywords
-from pegasus_jax.api.options import Names, Paths, PreviewFlags
+from pegasus_jax.api.keywords import Options, as_options, gin_options, with_keywords
+from pegasus_jax.api.options import Bindings, GinFiles, PreviewFlags
 from pegasus_jax.runtime.display import without_mathematics
 
 log = logging.getLogger(__name__)
@@ -22,13 +22,13 @@ class Previews(list[dict[str, Any]]):
 
 @with_keywords
 def preview(
-    *, gin_files: Paths = (), gin_bindings: Names = (), **flags: Unpack[PreviewFlags]
+    *, gin_files: GinFiles = (), gin_bindings: Bindings = (), **flags: Unpack[PreviewFlags]
 ) -> Previews:
     """The first examples that training would make. A notebook shows their gap sentences marked.
 
     The keywords are the command's flags:
     """
-    gin = {"gin_file": as_list(gin_files), "gin_overrides": as_list(gin_bindings)}
+    gin = gin_options(gin_files, gin_bindings)
     options = as_options(PreviewFlags, flags, **gin)
     return Previews(examples(options, log.info))
 

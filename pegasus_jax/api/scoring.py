@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 from pegasus_jax.api import settings
-from pegasus_jax.api.keywords import Options, as_list, as_options, with_keywords
-from pegasus_jax.api.options import CompareFlags, EvaluateFlags, Names, Path, Paths
+from pegasus_jax.api.keywords import Options, as_options, gin_options, with_keywords
+from pegasus_jax.api.options import Bindings, CompareFlags, EvaluateFlags, GinFiles, Path
 from pegasus_jax.errors import require
 from pegasus_jax.evaluation.shown import Differences, Evaluation, RougeScores
 from pegasus_jax.runtime.typed import Table, checking_arguments
@@ -22,8 +22,8 @@ System = Evaluation | Path | Table
 def evaluate(
     checkpoint: Path,
     *,
-    gin_files: Paths = (),
-    gin_bindings: Names = (),
+    gin_files: GinFiles = (),
+    gin_bindings: Bindings = (),
     **flags: Unpack[EvaluateFlags],
 ) -> Evaluation:
     """Summarizes data that has references, and returns the dictionary of its scores.
@@ -31,7 +31,7 @@ def evaluate(
     That also has the `predictions`, and `compare` takes it. `data` may be a list of dictionaries,
     a data frame, a Dataset or a DatasetDict. The keywords are the command's flags:
     """
-    gin = {"gin_file": as_list(gin_files), "gin_overrides": as_list(gin_bindings)}
+    gin = gin_options(gin_files, gin_bindings)
     return evaluation(as_options(EvaluateFlags, flags, checkpoint=checkpoint, **gin))
 
 

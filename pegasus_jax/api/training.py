@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Unpack
 
 from pegasus_jax.api import settings
-from pegasus_jax.api.keywords import Options, as_list, as_options, with_keywords
-from pegasus_jax.api.options import FinetuneFlags, Names, Path, Paths, PretrainFlags
+from pegasus_jax.api.keywords import Options, as_options, gin_options, with_keywords
+from pegasus_jax.api.options import Bindings, FinetuneFlags, GinFiles, Path, PretrainFlags
 from pegasus_jax.api.trained_run import TrainedRun
 from pegasus_jax.runtime import stop
 
@@ -14,28 +14,34 @@ if TYPE_CHECKING:
 
 @with_keywords
 def pretrain(
-    workdir: Path, gin_files: Paths = (), gin_bindings: Names = (), **flags: Unpack[PretrainFlags]
+    workdir: Path,
+    gin_files: GinFiles = (),
+    gin_bindings: Bindings = (),
+    **flags: Unpack[PretrainFlags],
 ) -> TrainedRun:
     """Pre-trains on documents in `workdir`, or resumes there.
 
     `data` may also be a list of dictionaries, a data frame, a Dataset or a DatasetDict. An
     interrupt saves the run, and raises Preempted. The keywords are the command's flags:
     """
-    gin = {"gin_file": as_list(gin_files), "gin_overrides": as_list(gin_bindings)}
+    gin = gin_options(gin_files, gin_bindings)
     train("pretrain", as_options(PretrainFlags, flags, workdir=workdir, **gin))
     return TrainedRun.read(workdir)
 
 
 @with_keywords
 def finetune(
-    workdir: Path, gin_files: Paths = (), gin_bindings: Names = (), **flags: Unpack[FinetuneFlags]
+    workdir: Path,
+    gin_files: GinFiles = (),
+    gin_bindings: Bindings = (),
+    **flags: Unpack[FinetuneFlags],
 ) -> TrainedRun:
     """Trains on documents and their summaries in `workdir`, or resumes there.
 
     `data` may also be a list of dictionaries, a data frame, a Dataset or a DatasetDict. An
     interrupt saves the run, and raises Preempted. The keywords are the command's flags:
     """
-    gin = {"gin_file": as_list(gin_files), "gin_overrides": as_list(gin_bindings)}
+    gin = gin_options(gin_files, gin_bindings)
     train("finetune", as_options(FinetuneFlags, flags, workdir=workdir, **gin))
     return TrainedRun.read(workdir)
 

@@ -12,8 +12,7 @@ from pegasus_jax.checkpoints.checkpoint import Checkpoint
 from pegasus_jax.config.defaults import complete, settings_of
 from pegasus_jax.config.sections import RunConfig, TrainingStage
 from pegasus_jax.config.table import rule
-from pegasus_jax.data.config import HUB_PREFIX, TFDS_PREFIX
-from pegasus_jax.data.in_memory import is_saved
+from pegasus_jax.data.config import HUB_PREFIX, TFDS_PREFIX, is_saved
 from pegasus_jax.data.objectives.examples import check_masks
 from pegasus_jax.data.packing import Layout
 from pegasus_jax.data.readers.manifest import Manifest

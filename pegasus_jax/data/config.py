@@ -10,11 +10,17 @@ from pegasus_jax.text.vocabulary import Vocabulary
 from pegasus_jax.text.window import LongDocuments, Side, Window
 
 TFDS_PREFIX, HUB_PREFIX = "tfds:", "hf:"
+TABLE_FOLDER = "pegasus-jax-table-"  # Begins the name of one that holds the copy of a table.
 _MOST_LENGTH_GROUPS = 8
 
 Patterns = str | tuple[str, ...]  # Files, globs or folders.
 # Training files, or files by split, "tfds:NAME" or "hf:OWNER/NAME".
 Location = Patterns | dict[str, Patterns]
+
+
+def is_saved(location: object) -> bool:
+    """Whether it names the copy of a table, whose path is another in every call."""
+    return f"/{TABLE_FOLDER}" in str(location)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,17 +2,19 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 import weakref
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from pegasus_jax.data.config import TABLE_FOLDER
 from pegasus_jax.data.readers.folders import is_only_a_split
 from pegasus_jax.errors import WrongArgument, require
 from pegasus_jax.runtime.typed import Table
 
-_FOLDER_PREFIX = "pegasus-jax-table-"
 _ROWS_AT_A_TIME = 4096
 
 
@@ -22,7 +24,7 @@ class SavedTable(str):
 
 def saved(table: Any, name: str) -> SavedTable:
     """A file with the `name` of its keyword, or a folder for a dictionary of tables by split."""
-    folder = tempfile.mkdtemp(prefix=_FOLDER_PREFIX)
+    folder = tempfile.mkdtemp(prefix=TABLE_FOLDER)
     is_split = isinstance(table, Mapping)
     path = SavedTable(os.path.join(folder, name if is_split else f"{name}.jsonl"))
     weakref.finalize(path, shutil.rmtree, folder, ignore_errors=True)
@@ -41,9 +43,19 @@ def saved(table: Any, name: str) -> SavedTable:
     return path
 
 
-def is_saved(location: Any) -> bool:
-    """Of a setting's value. Such a path is another in every call."""
-    return f"/{_FOLDER_PREFIX}" in str(location)
+def are_files(data: Any, name: str) -> bool:
+    """Refuses texts, which would pass for the names of files."""
+    names = data if isinstance(data, list | tuple) else [data]
+    if not (names and all(isinstance(each, str | os.PathLike) for each in names)):
+        return False
+    for each in map(os.fspath, names):
+        is_a_name = len(each.split()) < 5 or re.search(r"/|\.\w+$", each) or os.path.exists(each)
+        require(
+            bool(is_a_name) and "\n" not in each,
+            f"{name} has {each[:60]!r}, which is no file. Give texts as rows, such as "
+            "[{'text': ...}] or [{'document': ..., 'summary': ...}].",
+        )
+    return True
 
 
 def _write(table: Any, name: str, file: str) -> None:
@@ -77,9 +89,14 @@ def _rows(table: Any, name: str) -> Iterator[Any]:
 
 
 def _as_json(value: Any) -> Any:
-    """What is no text must not pass for it, nor differ from one call to the next."""
+    """A date or an id is spelled as in a file. Nothing may differ from one call to the next."""
+    if (kind := type(value).__name__) in ("NAType", "NaTType"):
+        return None
     if hasattr(value, "tolist"):
         return value.tolist()
-    if isinstance(value, bytes) and (text := value.decode(errors="replace")).encode() == value:
-        return text
-    return dict(value) if isinstance(value, Mapping) else {"type": type(value).__name__}
+    if isinstance(value, bytes):
+        text = value.decode(errors="replace")
+        return text if text.encode() == value else {kind: zlib.crc32(value)}
+    if isinstance(value, Mapping):
+        return dict(value)
+    return {kind: None} if type(value).__str__ is object.__str__ else str(value)

@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any, Literal
 
-from pegasus_jax.errors import require, suggest
+from pegasus_jax.errors import WrongArgument, require, suggest
 
 LENGTH_PENALTIES = ("paper", "transformers")
 _MOST_BEAMS, _MOST_TOKENS = 256, 16_384
@@ -119,10 +119,7 @@ class DecodingConfig:
 
     def under(self, given: Mapping[str, Any]) -> "DecodingConfig":
         """With a user's settings on top. Those of its own that would clash with them give way."""
-        for name in given:
-            require(
-                name in vars(self), f"There is no setting {name!r}. {suggest(name, vars(self))}"
-            )
+        require_settings(given)
         own = dict(vars(self))
         no_search = {"beam_size": 1, "temperature": 0.0, "diversity": 0.0}
         if any(given.get(name, off) != off for name, off in no_search.items()):
@@ -152,6 +149,13 @@ class DecodingConfig:
                 f"--{name.replace('_', '-')} applies only to {use}, or leave it out.",
             )
         return new
+
+
+def require_settings(names: Iterable[str]) -> None:
+    known = vars(DecodingConfig())
+    for name in names:
+        if name not in known:
+            raise WrongArgument(f"There is no setting {name!r}. {suggest(name, known)}")
 
 
 def is_whole(value: Any, least: int, most: float = math.inf) -> bool:

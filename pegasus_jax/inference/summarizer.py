@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from pegasus_jax.decoding.config import require_settings
 from pegasus_jax.errors import require
 from pegasus_jax.inference.writer import Result, Writer
 from pegasus_jax.loading.opening import open_on_all_hosts
@@ -38,6 +39,7 @@ class Summarizer:
         batch_size: int = 16,
         **settings: Any,
     ) -> None:
+        require_settings(settings)
         hosts.connect()
         source, self._given = open_on_all_hosts(checkpoint), _given(settings)
         reading = {"input_length": input_length, "prefix": prefix, "long_documents": long_documents}

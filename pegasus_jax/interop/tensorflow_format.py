@@ -22,6 +22,7 @@ from pegasus_jax.interop.foreign_model import (
 from pegasus_jax.model.config import ModelConfig
 from pegasus_jax.model.family import TensorNames
 from pegasus_jax.runtime import paths
+from pegasus_jax.runtime.display import quiet_tensorflow
 from pegasus_jax.text.vocabulary import SentencePieceVocabulary, Vocabulary
 
 log = logging.getLogger(__name__)
@@ -111,7 +112,8 @@ def _find_vocabulary(folder: Folder, vocab: Vocab) -> Vocabulary:
 
 
 def _read_variables(prefix: str) -> dict[str, StoredTensor]:
-    import tensorflow as tf
+    with quiet_tensorflow():
+        import tensorflow as tf
 
     def guarded(work: Any, *arguments: str) -> Any:
         try:

@@ -8,6 +8,7 @@ import io
 import logging
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from tqdm import tqdm
 Rows = Sequence[Sequence[str]]  # A table. The first row heads it, and so does one after a blank.
 Part = str | Rows  # A paragraph or a table.
 
+_QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
+_quieting = threading.Lock()
 _said_once: list[Any] = []
 
 
@@ -43,16 +46,19 @@ def log_into_the_notebook() -> None:
 @contextlib.contextmanager
 def quiet_tensorflow() -> Iterator[None]:
     """It only reads data, but complains of CUDA unless these are set as it loads."""
-    quiet = {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
-    quiet = {} if os.environ.get("PEGASUS_VERBOSE") else quiet
-    earlier = {name: os.environ[name] for name in quiet if name in os.environ}
-    os.environ.update(quiet)
+    with _quieting:  # A thread that comes second finds them set, and leaves them to the first.
+        wanted = {} if os.environ.get("PEGASUS_VERBOSE") else _QUIET
+        earlier = {k: os.environ.get(k) for k in wanted if os.environ.get(k) != wanted[k]}
+        os.environ.update(wanted)
     try:
         yield
     finally:
-        for name in quiet:
-            del os.environ[name]
-        os.environ.update(earlier)
+        with _quieting:
+            for name, value in earlier.items():
+                if value is None:
+                    os.environ.pop(name, None)
+                else:
+                    os.environ[name] = value
 
 
 def said_once(warn: Callable[..., None]) -> Callable[..., None]:

@@ -31,13 +31,14 @@ class Table(Protocol):
     def __iter__(self) -> Iterator[Any]: ...
 
 
-_WORDS = {
+_WORDS: dict[Any, str] = {
     int: "a whole number",
     float: "a number",
     bool: "True or False",
     str: "quoted text",
     os.PathLike: "a path",
     collections.abc.Iterable: "a list",
+    collections.abc.Callable: "a function",
     Table: "a table of rows",
     types.NoneType: "None",
 }

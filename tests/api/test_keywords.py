@@ -3,9 +3,12 @@
 import argparse
 import ast
 import inspect
+import os
 import pydoc
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +21,7 @@ from pegasus_jax.api.keywords import as_options
 from pegasus_jax.api.options import EvaluateFlags
 from pegasus_jax.api.settings import load
 from pegasus_jax.cli.main import build_parser
+from pegasus_jax.runtime.display import quiet_tensorflow
 
 COMMANDS = "pretrain", "finetune", "evaluate", "compare", "export", "preview"
 
@@ -114,6 +118,8 @@ def test_keywords_give_the_settings_that_flags_do(command, keywords, flags, monk
         ("compare('a', 'b', langauge='de')", "Did you mean 'language'"),
         ("score(['a'], ['a'], interval=True)", "Did you mean 'intervals'"),
         ("Checker(checkpont='a')", r"Checker\(\) has no keyword.*'checkpoint'"),
+        ("register_pretraining_task('a', 'b', input_feild='c')", "Did you mean 'input_field'"),
+        ("Summarizer('absent', beams=4)", "Did you mean 'beam_size'"),
         ("Checker(3)", "checkpoint is 3"),
     ],
 )
@@ -143,6 +149,18 @@ def test_a_message_that_names_flags_gets_their_keywords(tmp_path):
     with pytest.raises(UserError, match="--data FILE or --task") as refused:
         pegasus_jax.finetune(tmp_path / "run")
     assert refused.value.__notes__ == ["In Python, --data is data=, and --task is task="]
+
+
+def test_threads_leave_the_environment_as_it_was(monkeypatch):
+    def enter(_):
+        with quiet_tensorflow():
+            time.sleep(0.001)
+
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL")
+    before = dict(os.environ)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(enter, range(200)))
+    assert dict(os.environ) == before
 
 
 def test_a_count_must_be_positive():

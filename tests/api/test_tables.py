@@ -4,6 +4,7 @@ import datetime
 import gc
 import os
 import stat
+import uuid
 
 import datasets
 import numpy as np
@@ -49,7 +50,7 @@ def test_any_table_gives_its_rows(make):
     assert read(make(ROWS)) == [tuple(row.values()) for row in ROWS]
 
 
-@pytest.mark.parametrize("missing", [None, np.nan, pd.NA, pd.NaT, pd.Timestamp(0), 3, b"\xff"])
+@pytest.mark.parametrize("missing", [None, np.nan, pd.NA, pd.NaT, object(), 3, b"\xff"])
 def test_what_is_no_text_is_a_bad_row(missing):
     rows = [ROWS[0], {"document": "A dog.", "summary": missing}]
     for table in rows, pd.DataFrame(rows):
@@ -129,6 +130,12 @@ def test_a_run_resumes_on_the_same_table_and_refuses_another(tune, tmp_path):
 
 
 def test_a_task_that_is_registered_again_is_replaced_in_its_mixtures_too():
+    sizes = {}
+
+    def size(task):
+        sizes[task.name] = task.num_input_examples("train")
+        return 1
+
     def targets(name):
         found = pegasus_jax.preview(task=name, target_field="summary", limit=1)
         return [each["targets"] for each in found]
@@ -136,8 +143,32 @@ def test_a_task_that_is_registered_again_is_replaced_in_its_mixtures_too():
     pegasus_jax.register_summarization_task(
         "again", [row | {"summary": "cat"} for row in pairs(99)]
     )
-    seqio.MixtureRegistry.add("with_again", [("again", 1)])
-    frame = pd.DataFrame(pairs(99)).assign(summary="dog")
+    pegasus_jax.register_summarization_task("beside", pairs(99))
+    seqio.MixtureRegistry.add("with_again", ["again", "beside"], default_rate=size)
+    frame = pd.DataFrame(pairs(80)).assign(summary="dog")
     pegasus_jax.register_summarization_task("again", {"train": frame})
     gc.collect()
     assert targets("again") == targets("with_again") == ["dog"]
+    assert sizes == {"again": 80, "beside": 99}
+
+
+def test_a_task_takes_dev_for_validation_and_replaces_only_its_like():
+    task = pegasus_jax.register_summarization_task("dev", {"train": pairs(9), "dev": pairs(4)})
+    assert task.num_input_examples("validation") == 4
+    seqio.TaskRegistry.add("own", task.source, task.output_features)
+    with pytest.raises(UserError, match="name is taken"):
+        pegasus_jax.register_summarization_task("own", pairs(9))
+
+
+def test_a_copy_that_is_gone_is_asked_for_again(command):
+    gone = str(saved(ROWS, "data"))
+    assert "Give that table again" in command("preview", "--data", gone, status=2).err
+
+
+@pytest.mark.parametrize("make", [lambda n: uuid.UUID(int=n), datetime.date.fromordinal])
+def test_ids_of_any_type_join_the_right_rows(make):
+    words = {make(number): word for number, word in enumerate(["cat", "dog", "bird"], 1)}
+    written = [{"id": key, "prediction": word} for key, word in words.items()]
+    wanted = [{"id": key, "reference": words[key]} for key in reversed(words)]
+    found = pegasus_jax.compare(written, written, references=wanted)
+    assert found["rouge1"]["scores"]["system_1"] == 100

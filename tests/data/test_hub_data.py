@@ -1,6 +1,7 @@
 """--data hf:, with the real `datasets` library, on local folders and a stand-in for the hub."""
 
 import json
+import stat
 import sys
 
 import datasets
@@ -20,7 +21,7 @@ configs:
   data_files:
   - {split: train, path: a.jsonl}
   - {split: dev, path: b.jsonl}
-  - {split: challenge, path: c.jsonl}
+  - {split: challenge_train, path: c.jsonl}
 - config_name: one
   data_files: c.jsonl
 ---
@@ -52,8 +53,11 @@ def test_a_folder_is_read_by_its_configs_and_splits(folder, caplog):
     assert rows_of(f"hf:{folder}:short", "validation") == pairs(30, 1)
     assert "Named as no split, and so left out" in caplog.text
     assert rows_of("hf:./test-pairs:one", "train") == pairs(30, 2)
+    assert {stat.S_IMODE(x.stat().st_mode) for x in folder.parent.glob("cache/*/*")} == {0o700}
     write_rows(folder / "c.jsonl", pairs(31, 5))
     assert rows_of("hf:test-pairs:one", "train") == pairs(31, 5)
+    folder.rename("me@work (2)")
+    assert rows_of("hf:me@work (2):one", "train") == pairs(31, 5)
 
 
 @pytest.mark.medium
@@ -109,6 +113,9 @@ def test_a_run_keeps_the_revision_that_it_began_with(folder, micro, tmp_path, mo
         assert entries["hf:owner/pairs:short"] == f"hf:owner/pairs:short@{first}"
         hub.push("owner/pairs", repository(tmp_path / "later", first_seed=7))
         train("run", 4)
-        train("unbroken", 4, f"hf:owner/pairs:short@{first}")
-        assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
+        train("latest", 4)
         assert "The hub has no hf:owner/other" in train("other", 2, "hf:owner/other", status=2)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    train("unbroken", 4, f"hf:owner/pairs:short@{first}")
+    run, unbroken, latest = (outcome(tmp_path / name) for name in ("run", "unbroken", "latest"))
+    assert run == unbroken != latest

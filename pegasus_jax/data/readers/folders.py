@@ -12,6 +12,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 
+from pegasus_jax.data.config import is_saved
 from pegasus_jax.data.readers import prepared
 from pegasus_jax.data.readers.detection import is_named_as_records
 from pegasus_jax.data.readers.hub import HubData, is_on_hub, refuse_a_bare_name
@@ -81,6 +82,11 @@ class Listing:
         asked: set[str] = set()  # Left out of its folder, and so meant if it is named beside that.
         origins: dict[str, str] = {}  # Each file's pattern, up to any wildcard.
         for pattern in patterns:
+            refuse_a_bare_name(pattern)
+            require(
+                not is_saved(pattern) or os.path.exists(pattern),
+                f"{pattern} was the copy of a table, and is gone. Give that table again.",
+            )
             files, others = _find(pattern)
             origins |= dict.fromkeys(files, fixed_start(pattern))
             files, notes = _apart(files, _is_note, pattern) if by_name else (files, [])
@@ -99,7 +105,7 @@ class Listing:
             file
             for file, its in splits.items()
             if its in (None, "train")
-            and _named_split(file[starts[file] if its else min(starts[file], shared) :]) in HELD_OUT
+            and named_split(file[starts[file] if its else min(starts[file], shared) :]) in HELD_OUT
         ]
         is_folder = any(paths.names_in(paths.as_path(first)) for first in patterns[:1])
         together = {}
@@ -112,7 +118,10 @@ class Listing:
     @classmethod
     def _of_splits(cls, files: Mapping[str, Sequence[str]]) -> "Listing":
         """The only split of a data set is all of its data, as one file would be."""
-        named = {split: _named_split(split) for split in files}
+        named = {split: named_split(split) for split in files}
+        outright = {named[split] for split in files if is_only_a_split(split)}
+        # Beside `test`, a split such as `challenge_test` is other data.
+        named |= {x: None for x in files if named[x] in outright and not is_only_a_split(x)}
         require(
             len(files) == 1 or any(named.values()),
             f"None of the splits {some_of(list(files))} is train, validation or test. Load one "
@@ -135,7 +144,7 @@ class Listing:
 
     def files(self, split: str) -> list[str]:
         """What is read if the patterns are given for this split."""
-        wanted = (None, _named_split(split))
+        wanted = (None, named_split(split))
         files = _named(self.splits | self.together if "train" in wanted else self.splits, *wanted)
         require(
             bool(files) or not self.splits,
@@ -244,7 +253,7 @@ def _warn_of_skipped(file: str) -> None:
 
 
 def is_for_training(split: str) -> bool:
-    return _named_split(split) == "train"
+    return named_split(split) == "train"
 
 
 def fixed_start(pattern: paths.PathLike) -> str:
@@ -299,10 +308,10 @@ def _splits_of(files: Sequence[str]) -> dict[str, str]:
         by_folder[folder].append((file, name))
     splits: dict[str, str | None] = {}
     for folder, members in by_folder.items():
-        are_titles = sum(bool(_named_split(n)) for _, n in members) < _FEWEST_NAMED * len(members)
+        are_titles = sum(bool(named_split(n)) for _, n in members) < _FEWEST_NAMED * len(members)
         for file, name in members:
             outright = "/".join(filter(is_only_a_split, [*folder.split("/"), name]))
-            splits[file] = _named_split(outright or (folder if are_titles else f"{folder}/{name}"))
+            splits[file] = named_split(outright or (folder if are_titles else f"{folder}/{name}"))
     found = set(splits.values())
     if len(found) == 1 or found.isdisjoint(HELD_OUT):
         return {}
@@ -310,7 +319,7 @@ def _splits_of(files: Sequence[str]) -> dict[str, str]:
     return {file: split or rest for file, split in splits.items()}
 
 
-def _named_split(name: str) -> str | None:
+def named_split(name: str) -> str | None:
     words = set(_SEPARATORS.split(name.lower()))
     return next((split for split, its in _WORDS.items() if its & words), None)
 
@@ -318,14 +327,13 @@ def _named_split(name: str) -> str | None:
 def is_only_a_split(name: str) -> bool:
     """As test.csv and test-00001-of-00008.jsonl are."""
     words = set(_SEPARATORS.split(name.lower().partition(".")[0])) - {"", "of"}
-    return len(words) == 1 and _named_split(words.pop()) is not None
+    return len(words) == 1 and named_split(words.pop()) is not None
 
 
 def _find(
     pattern: paths.PathLike, is_wanted: Callable[[str], bool] = paths.is_ordinary
 ) -> tuple[list[str], list[str]]:
     """As `paths.find`, but a marker is passed over even where a wildcard matches it."""
-    refuse_a_bare_name(pattern)
     files, others = paths.find(pattern, lambda name: is_wanted(name) and not _is_marker(name))
     spelled = set(paths.as_path(pattern).parts)
     files, marked = _apart(

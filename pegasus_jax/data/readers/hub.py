@@ -2,14 +2,14 @@
 
 import os
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pegasus_jax.data.config import HUB_PREFIX
 from pegasus_jax.errors import RunError, UserError, how_to_add, is_disk_full, require
 from pegasus_jax.runtime import paths
 from pegasus_jax.runtime.hashing import digest
 
-_NAME = re.compile(r"(?P<name>[\w./~ +-]+)(:(?P<config>[^:@]+))?(@(?P<revision>[^:@]+))?")
+_NAME = re.compile(r"(?P<name>[\w.-]+(/[\w.-]+)?)(:(?P<config>[^:@]+))?(@(?P<revision>[^:@]+))?")
 _BARE_NAME = re.compile(r"\w[\w.-]*/\w[\w-]*(\.\d[\w-]*)*(:[^/]+)?", re.ASCII)
 _PATIENCE_SECONDS = 10
 
@@ -21,15 +21,19 @@ class HubData(NamedTuple):
 
     @classmethod
     def of(cls, pattern: str) -> "HubData":
-        parts = _NAME.fullmatch(pattern.removeprefix(HUB_PREFIX))
-        if not parts or "//" in parts["name"]:
+        text = os.path.expanduser(pattern.removeprefix(HUB_PREFIX))
+        for folder, config in (text, None), text.rpartition(":")[::2]:
+            if os.path.isdir(folder):
+                return cls(os.path.abspath(folder), config, None)
+        is_a_path = text.startswith(("/", ".")) and not text.startswith("//")
+        require(not is_a_path, f"There is no folder {text}. Check the path.")
+        if not (parts := _NAME.fullmatch(text)):
             raise UserError(f"Cannot read {pattern}. Write hf:OWNER/NAME[:CONFIG][@REVISION].")
-        name = os.path.expanduser(parts["name"])
-        if os.path.isdir(name) or name.startswith(("/", ".")):
-            if parts["revision"]:
-                raise UserError(f"{name} is a folder here, so it has no revision. Leave that out.")
-            name = os.path.abspath(name)
-        return cls(name, parts["config"], parts["revision"])
+        require(
+            not os.path.isdir(parts["name"]),
+            f"{parts['name']} is a folder here, so it has no revision. Leave that out.",
+        )
+        return cls(parts["name"], parts["config"], parts["revision"])
 
     def __str__(self) -> str:
         config, revision = self.config and f":{self.config}", self.revision and f"@{self.revision}"
@@ -53,18 +57,20 @@ class HubData(NamedTuple):
 
     def files(self) -> dict[str, list[str]]:
         """By split. The first call downloads them."""
-        is_there = not self.is_a_folder or os.path.isdir(self.name)
-        require(is_there, f"There is no folder {self.name}. Check the path.")
         try:
             import datasets
         except ImportError as error:
             raise UserError(f"{self} needs the datasets library. {how_to_add('hf')}") from error
-        options: dict[str, Any] = {"revision": self.pinned().revision, "keep_in_memory": False}
-        if self.is_a_folder:  # The library would not notice that a config's files have changed.
-            state = digest([[str(x), paths.revision(x)] for x in paths.expand([self.name])])
-            options["cache_dir"] = os.path.join(datasets.config.HF_DATASETS_CACHE, state[:16])
+        # A cache for each version: the library would take its latest one when it is offline, and
+        # would not notice that the files of a folder's config have changed.
+        revision, files = self.pinned().revision, paths.expand([self.name] * self.is_a_folder)
+        version = revision or digest([[str(file), paths.revision(file)] for file in files])[:16]
+        cache = os.path.join(datasets.config.HF_DATASETS_CACHE, "pegasus-jax", version)
+        os.makedirs(cache, 0o700 if self.is_a_folder else 0o777, exist_ok=True)
         try:
-            splits = datasets.load_dataset(self.name, self.config, **options)
+            splits = datasets.load_dataset(
+                self.name, self.config, revision=revision, cache_dir=cache, keep_in_memory=False
+            )
         except Exception as error:
             raise self._failure(error) from error
         return {str(k): [each["filename"] for each in x] for k, x in splits.cache_files.items()}
@@ -89,7 +95,7 @@ def is_on_hub(pattern: paths.PathLike) -> bool:
 
 
 def refuse_a_bare_name(pattern: paths.PathLike) -> None:
-    name = os.path.relpath(pattern)
+    name = os.path.relpath(pattern or os.curdir)
     if _BARE_NAME.fullmatch(name) and not os.path.lexists(name.partition("/")[0]):
         raise UserError(
             f"{pattern} does not exist. Check the path. For a data set on the Hugging Face hub, "

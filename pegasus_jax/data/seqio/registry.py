@@ -18,7 +18,7 @@ from pegasus_jax.data.seqio.bound import BoundTask, TaskSettings
 from pegasus_jax.data.seqio.replaying import ReplayingTask
 from pegasus_jax.data.seqio.seeking import SeekingTask
 from pegasus_jax.data.seqio.source import Supply
-from pegasus_jax.data.seqio.tasks import make_task
+from pegasus_jax.data.seqio.tasks import is_ours, make_task
 from pegasus_jax.data.seqio.vocabulary import SeqioVocabulary, difference, lending
 from pegasus_jax.errors import UserError, require, suggest
 from pegasus_jax.runtime import paths
@@ -87,8 +87,7 @@ def describe(name: str) -> tuple[str, str]:
 
 def bind(task: seqio.Task, settings: TaskSettings) -> BoundTask:
     """Other preprocessors than ours may keep state, so only the task that we made can seek."""
-    is_ours = getattr(task.source, "made_for", None) is task
-    return (SeekingTask if is_ours else ReplayingTask)(task, settings)
+    return (SeekingTask if is_ours(task) else ReplayingTask)(task, settings)
 
 
 def rebind(task: BoundTask, **changes: Any) -> BoundTask:
@@ -149,8 +148,7 @@ def _named_tasks(data: DataConfig, pairs: bool) -> list[seqio.Task]:
 
 def _latest(task: seqio.Task) -> seqio.Task:
     """A mixture keeps the tasks that it was made with, though one may have been replaced."""
-    is_ours = getattr(task.source, "made_for", None) is task
-    return seqio.TaskRegistry.get(task.name) if is_ours else task
+    return seqio.TaskRegistry.get(task.name) if is_ours(task) else task
 
 
 def mixing_rates(tasks: Sequence[BoundTask]) -> dict[BoundTask, float]:

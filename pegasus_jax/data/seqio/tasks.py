@@ -14,15 +14,16 @@ import seqio
 import tensorflow as tf
 
 from pegasus_jax.data.config import DataConfig, Location
-from pegasus_jax.data.in_memory import saved
+from pegasus_jax.data.in_memory import are_files, saved
 from pegasus_jax.data.objectives import workers
 from pegasus_jax.data.objectives.config import ObjectiveConfig
 from pegasus_jax.data.objectives.examples import ExampleMaker
+from pegasus_jax.data.readers.folders import is_only_a_split, named_split
 from pegasus_jax.data.seqio.source import RecordSource, Supply
 from pegasus_jax.data.seqio.vocabulary import SeqioVocabulary
 from pegasus_jax.errors import require, suggest
 from pegasus_jax.metrics import bleu, rouge, style
-from pegasus_jax.runtime.typed import Table
+from pegasus_jax.runtime.typed import Table, checking_arguments
 from pegasus_jax.text.window import without_prefix
 from pegasus_jax.text.words import language_code
 
@@ -32,9 +33,10 @@ Features = dict[str, tf.Tensor]
 _DOCUMENTS_PER_CALL = 128
 
 
+@checking_arguments
 def register_pretraining_task(
     name: str,
-    data: Location | Table,
+    data: Location | os.PathLike[str] | Table,
     *,
     input_field: str | None = None,
     tfds_splits: Mapping[str, str] | None = None,
@@ -48,9 +50,10 @@ def register_pretraining_task(
     return _register(make_task(name, supply, pairs=False))
 
 
+@checking_arguments
 def register_summarization_task(
     name: str,
-    data: Location | Table,
+    data: Location | os.PathLike[str] | Table,
     *,
     input_field: str | None = None,
     target_field: str | None = None,
@@ -68,21 +71,27 @@ def register_summarization_task(
     return _register(task)
 
 
-def _location(data: Any, name: str = "data") -> Any:
-    if isinstance(data, Mapping):
-        return {split: _location(own, str(split)) for split, own in data.items()}
-    files = data if isinstance(data, list | tuple) else [data]
-    return data if all(isinstance(x, str | os.PathLike) for x in files) else saved(data, name)
+def _location(data: Any) -> Any:
+    if not isinstance(data, Mapping):
+        return data if are_files(data, "data") else saved(data, "data")
+    tables = {split: own for split, own in data.items() if not are_files(own, f"data[{split!r}]")}
+    # As in a DatasetDict that is given to a run, `dev` is the validation split.
+    names = {split: named_split(split) if is_only_a_split(split) else split for split in tables}
+    copies = {names[split]: saved(own, split) for split, own in tables.items()}
+    require(len(copies) == len(tables), f"Two of {', '.join(tables)} name one split. Rename one.")
+    return {split: own for split, own in data.items() if split not in tables} | copies
 
 
 def _register(task: seqio.Task) -> seqio.Task:
     # First, or they would later take the place of a user's task. They come here themselves.
     built_in = getattr(importlib.import_module("pegasus_tasks"), "NAMES", ())
+    is_known = task.name in seqio.TaskRegistry.names()
+    is_replaceable = not is_known or is_ours(seqio.TaskRegistry.get(task.name))
     require(
-        task.name not in (*built_in, *seqio.MixtureRegistry.names()),
+        is_replaceable and task.name not in (*built_in, *seqio.MixtureRegistry.names()),
         f"Cannot register the task {task.name!r}: the name is taken. Choose another.",
     )
-    if task.name in seqio.TaskRegistry.names():
+    if is_known:
         log.info("The task %s is registered again, and replaces the earlier one.", task.name)
         seqio.TaskRegistry.remove(task.name)
     seqio.TaskRegistry.add_provider(task.name, task)
@@ -115,6 +124,11 @@ def make_task(
         postprocess_fn=postprocess_fn,
     )
     return source.made_for
+
+
+def is_ours(task: seqio.Task) -> bool:
+    """Whether `make_task` made it."""
+    return getattr(task.source, "made_for", None) is task
 
 
 def takes_documents(metric: Callable) -> bool:
