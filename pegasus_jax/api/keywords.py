@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 from pegasus_jax.api.hosting import as_a_guest
 from pegasus_jax.api.options import Path, flags_of
 from pegasus_jax.errors import RunError, UserError, require
-from pegasus_jax.runtime.typed import Table, as_declared, checking_arguments
+from pegasus_jax.runtime.typed import DataTable, as_declared, checking_arguments
 
 Options = argparse.Namespace
 P = ParamSpec("P")
@@ -60,7 +60,7 @@ def as_options(group: type, given: Mapping[str, Any], **others: Any) -> Options:
             value = flag.parsing.get("default")
         elif flag.is_positive:
             require(value > 0, f"{name} is {value}. Give a whole number above 0.")
-        elif Table in typing.get_args(kind) and not are_files(value, name):
+        elif DataTable in typing.get_args(kind) and not are_files(value, name):
             value = [saved(value, name)]
         elif "nargs" in flag.parsing:
             value = _as_list(value)

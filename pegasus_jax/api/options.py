@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypedDict
 
 from pegasus_jax.metrics.support import DEFAULT_CHECKER
-from pegasus_jax.runtime.typed import Table
+from pegasus_jax.runtime.typed import DataTable
 
 Path = str | os.PathLike[str]
 Paths = Path | Sequence[Path]
 Names = str | Sequence[str]
-Data = Paths | Table
+Data = Paths | DataTable
 GinFiles = Path | Iterable[Path]
 Bindings = str | Iterable[str]
 

@@ -9,13 +9,13 @@ from pegasus_jax.api.keywords import Options, as_options, gin_options, with_keyw
 from pegasus_jax.api.options import Bindings, CompareFlags, EvaluateFlags, GinFiles, Path
 from pegasus_jax.errors import require
 from pegasus_jax.evaluation.shown import Differences, Evaluation, RougeScores
-from pegasus_jax.runtime.typed import Table, checking_arguments
+from pegasus_jax.runtime.typed import DataTable, checking_arguments
 
 if TYPE_CHECKING:
     from pegasus_jax.evaluation.comparison import OwnMetrics
     from pegasus_jax.evaluation.prediction_files import Places
 
-System = Evaluation | Path | Table
+System = Evaluation | Path | DataTable
 
 
 @with_keywords

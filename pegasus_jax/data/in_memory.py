@@ -13,7 +13,7 @@ from typing import Any
 from pegasus_jax.data.config import TABLE_FOLDER
 from pegasus_jax.data.readers.folders import is_only_a_split
 from pegasus_jax.errors import WrongArgument, require
-from pegasus_jax.runtime.typed import Table
+from pegasus_jax.runtime.typed import DataTable
 
 _ROWS_AT_A_TIME = 4096
 
@@ -59,8 +59,8 @@ def are_files(data: Any, name: str) -> bool:
 
 
 def _write(table: Any, name: str, file: str) -> None:
-    if isinstance(table, str | bytes | Mapping) or not isinstance(table, Table):
-        raise WrongArgument(f"{name} is a {type(table).__name__}. {Table.__doc__} will do.")
+    if isinstance(table, str | bytes | Mapping) or not isinstance(table, DataTable):
+        raise WrongArgument(f"{name} is a {type(table).__name__}. {DataTable.__doc__} will do.")
     require(len(table) > 0, f"{name} has no rows. Give it at least one.")
     with open(file, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as lines:
         for number, row in enumerate(_rows(table, name), 1):

@@ -23,7 +23,7 @@ _DICTIONARIES = dict, collections.abc.Mapping
 
 
 @typing.runtime_checkable
-class Table(Protocol):
+class DataTable(Protocol):
     """A list of dictionaries, a pandas data frame, or a Dataset or DatasetDict of `datasets`."""
 
     def __len__(self) -> int: ...
@@ -39,7 +39,7 @@ _WORDS: dict[Any, str] = {
     os.PathLike: "a path",
     collections.abc.Iterable: "a list",
     collections.abc.Callable: "a function",
-    Table: "a table of rows",
+    DataTable: "a table of rows",
     types.NoneType: "None",
 }
 

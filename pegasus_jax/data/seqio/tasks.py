@@ -23,7 +23,7 @@ from pegasus_jax.data.seqio.source import RecordSource, Supply
 from pegasus_jax.data.seqio.vocabulary import SeqioVocabulary
 from pegasus_jax.errors import require, suggest
 from pegasus_jax.metrics import bleu, rouge, style
-from pegasus_jax.runtime.typed import Table, checking_arguments
+from pegasus_jax.runtime.typed import DataTable, checking_arguments
 from pegasus_jax.text.window import without_prefix
 from pegasus_jax.text.words import language_code
 
@@ -36,7 +36,7 @@ _DOCUMENTS_PER_CALL = 128
 @checking_arguments
 def register_pretraining_task(
     name: str,
-    data: Location | os.PathLike[str] | Table,
+    data: Location | os.PathLike[str] | DataTable,
     *,
     input_field: str | None = None,
     tfds_splits: Mapping[str, str] | None = None,
@@ -53,7 +53,7 @@ def register_pretraining_task(
 @checking_arguments
 def register_summarization_task(
     name: str,
-    data: Location | os.PathLike[str] | Table,
+    data: Location | os.PathLike[str] | DataTable,
     *,
     input_field: str | None = None,
     target_field: str | None = None,
