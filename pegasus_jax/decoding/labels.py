@@ -71,7 +71,8 @@ class BatchLabeller:
 
 def _first_states(model: Transformer, prompts_BS: jax.Array, runtime: Runtime) -> jax.Array:
     """Those from which the answer's first token is predicted."""
-    encoded_BSD = model.encode(*unpacked("input", prompts_BS).values(), runtime)
+    _, segments_BS, positions_BS = unpacked("input", prompts_BS).values()
+    encoded_BSD = model.encode(prompts_BS, segments_BS, positions_BS, runtime)
 
     def apply_layer(
         layer: DecoderLayer, _: jax.Array, x_B1D: jax.Array, runtime: Runtime
