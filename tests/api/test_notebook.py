@@ -88,7 +88,7 @@ def test_ten_runs_hold_no_more_than_two(run, micro):
     assert run.value("held()") == before
     (memory_of_two, threads_of_two), (memory, threads) = sizes[1], sizes[9]
     assert memory <= 1.02 * memory_of_two  # It wanders by about 1%.
-    assert threads <= threads_of_two
+    assert threads < threads_of_two + 8  # Native pools vary a little. A leak adds one a run.
 
     gaps = f"pegasus_jax.pretrain('gaps', init_from='run0', data={micro.corpus!r}, steps=2)"
     assert not run(gaps).error
