@@ -51,7 +51,7 @@ setup(
     ],
     # gin/ must never hold an __init__.py: in the checkout it would hide the gin library.
     package_dir={"pegasus_tasks": "tasks", "pegasus_gin": "gin"},
-    package_data={"": ["*.gin", "*.html", "*.txt", "py.typed"]},
+    package_data={"": ["*.c", "*.gin", "*.html", "*.txt", "py.typed"]},
     # A library whose private names we use is capped below its next untested series.
     install_requires=[
         "array-record>=0.8; sys_platform == 'linux'",

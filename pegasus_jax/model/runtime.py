@@ -43,7 +43,8 @@ class Dropout:
         shape[shared_axis] = 1
         key = jax.random.fold_in(self._key, next(self._draws))
         kept = jax.random.bernoulli(key, 1 - self.rate, shape)
-        return (kept / (1 - self.rate)).astype(x.dtype)
+        # Or the compiler would make each factor from its bits anew, for all that it multiplies.
+        return jax.lax.optimization_barrier((kept / (1 - self.rate)).astype(x.dtype))
 
     def split(self, count: int) -> jax.Array | None:
         """Keys for `count` independent streams, such as one for each layer."""

@@ -3,11 +3,16 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 import jax
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from pegasus_jax.runtime import paths
+
+
+def users_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pegasus-jax")
 
 
 def keep_compiled_programs(workdir: paths.Path | None = None) -> None:
@@ -38,8 +43,7 @@ def _place_cache(workdir: paths.Path | None) -> None:
     if workdir and (paths.is_remote(workdir) or jax.process_count() > 1):
         jax.config.update("jax_compilation_cache_dir", str(workdir / "compiled"))
     elif jax.process_count() == 1:
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        folder = os.path.join(home, "pegasus-jax", "compiled")
+        folder = str(users_cache() / "compiled")
         with contextlib.suppress(OSError):  # Without a cache, starting is only slower.
             os.makedirs(folder, exist_ok=True)
             jax.config.update("jax_compilation_cache_dir", folder)

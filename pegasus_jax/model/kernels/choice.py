@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from pegasus_jax.model.kernels import cudnn, plain, reference, splash
+from pegasus_jax.model.kernels import cudnn, native, plain, reference, splash
 from pegasus_jax.model.kernels.reference import ATTENTION_OUTPUT, Mask, SegmentMask
 from pegasus_jax.model.runtime import Runtime
 from pegasus_jax.runtime import sharding
@@ -30,9 +30,14 @@ def attend(
     biases = [] if bias_GHTS is None else [bias_GHTS]
     arguments = queries_BHTK, keys_BHSK, values_BHSK, mask
     _, heads, length, width = queries_BHTK.shape
+    if not isinstance(mask, SegmentMask):  # A step of decoding.
+        if length <= native.WIDEST_BLOCK and _has_native(runtime, width):
+            return native.attend_in_a_step(*arguments[:3], mask, *biases)
+        return reference.attend(*arguments, *biases, apart=runtime.platform == "cpu")
     name = kernel_name(runtime, width, length, keys_BHSK.shape[2], bool(biases))
-    # A step of decoding has a dense mask, and its cost is reading the keys once.
-    if name == "reference" or not isinstance(mask, SegmentMask):
+    if name == "native":
+        return native.attend(*arguments[:3], mask)
+    if name == "reference":
         return checkpoint_name(reference.attend(*arguments, *biases), ATTENTION_OUTPUT)
     whole_heads = heads % runtime.mesh.shape["tensor"] == 0
     split = sharding.partition("rows", "heads" if whole_heads else None)
@@ -47,6 +52,8 @@ def attend(
 
 def kernel_name(runtime: Runtime, width: int, queries: int, keys: int, biased: bool = False) -> str:
     """Splash takes no bias on the scores, and cuDNN would need a copy for each packed row."""
+    if not biased and _has_native(runtime, width):
+        return "native"
     name = _preferred(runtime, width, queries, keys)
     return "plain" if biased and name in FUSED else name
 
@@ -62,6 +69,12 @@ def _preferred(runtime: Runtime, width: int, queries: int, keys: int) -> str:
     if _has_cudnn(runtime) and width % 8 == queries % 2 == keys % 2 == 0 and width <= 128:
         fused = "cudnn"
     return "plain" if fused in failed else fused
+
+
+def _has_native(runtime: Runtime, width: int) -> bool:
+    is_one_cpu = runtime.platform == "cpu" and runtime.mesh.size == 1
+    is_wanted = runtime.attention == "auto" and runtime.dtype == jnp.float32
+    return is_one_cpu and is_wanted and native.is_loaded(width)
 
 
 def _kernel(name: str, runtime: Runtime) -> Callable[..., jax.Array]:

@@ -53,10 +53,13 @@ def attend(
     values_BHSK: jax.Array,
     mask: Mask,
     bias_GHTS: jax.Array | None = None,
+    *,
+    apart: bool = False,
 ) -> jax.Array:
-    """The softmax is in fp32."""
+    """The softmax is in fp32. With few queries, a CPU is twice as fast if it is kept `apart`."""
     scores_BHTS = masked_scores(scaled(queries_BHTK), keys_BHSK, mask, bias_GHTS)
     weights_BHTS = jnp.exp(scores_BHTS - jax.lax.stop_gradient(scores_BHTS).max(-1, keepdims=True))
+    weights_BHTS = jax.lax.optimization_barrier(weights_BHTS) if apart else weights_BHTS
     dtype = queries_BHTK.dtype
     read_BHTK = jnp.einsum("bhts,bhsk->bhtk", weights_BHTS.astype(dtype), values_BHSK)
     # Dividing last saves passes over the weights, forward and backward.

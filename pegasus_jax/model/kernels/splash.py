@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 from pegasus_jax.model.kernels.reference import ATTENTION_OUTPUT, SegmentMask, scaled
 
@@ -18,6 +17,8 @@ def attend(
     *,
     interpret: bool,
 ) -> jax.Array:
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash  # It is slow to load.
+
     heads, length = queries_BHTK.shape[1:3]
     segments = splash.SegmentIds(
         *(_pad(ids, 1, _PADDING_SEGMENT) for ids in (mask.queries_BT, mask.keys_BS))
