@@ -64,8 +64,8 @@ setup(
         "google-crc32c>=1.5",
         "huggingface-hub>=1",
         "importlib-resources>=6",  # TFDS imports it without declaring it.
-        # We use jax._src, jax.experimental and the text of compiled programs. Flax 0.12.12 cannot be
-        # imported with JAX 0.12.2.
+        # We use jax._src, jax.experimental and the text of compiled programs. Flax 0.12.12 cannot
+        # be imported with JAX 0.12.2.
         "jax>=0.10.2,<0.12.2",
         "jinja2>=3.1",
         "matplotlib>=3.9",

@@ -51,8 +51,8 @@ def find_device() -> Device:
     import jax
 
     from pegasus_jax.runtime import devices, hosts
-    from pegasus_jax.runtime.hardware import HardwareConfig
-    from pegasus_jax.runtime.sharding import MeshConfig, make_mesh
+    from pegasus_jax.runtime.hardware import HardwareConfig, MeshConfig
+    from pegasus_jax.runtime.sharding import make_mesh
 
     hosts.connect()
     device = jax.devices()[0]

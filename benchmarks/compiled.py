@@ -25,12 +25,12 @@ from pegasus_jax.decoding.settings import Settings
 from pegasus_jax.model.config import ComputeConfig, ModelConfig
 from pegasus_jax.model.flops import training_flops
 from pegasus_jax.model.weights import abstract_weights
-from pegasus_jax.runtime.hardware import gpu_peak_flops
-from pegasus_jax.runtime.sharding import MeshConfig, batch_sharding, make_mesh, replicated
+from pegasus_jax.runtime.hardware import MeshConfig, gpu_peak_flops
+from pegasus_jax.runtime.sharding import batch_sharding, make_mesh, replicated
 from pegasus_jax.text.ids import PEGASUS_IDS
 from pegasus_jax.tpu.estimates import COLLECTIVES, read_program
-from pegasus_jax.training.optimizer import OptimizerConfig
-from pegasus_jax.training.step import StepConfig, abstract_state, make_train_step
+from pegasus_jax.training.config import OptimizerConfig, StepConfig
+from pegasus_jax.training.step import abstract_state, make_train_step
 
 ROWS = 32  # For each GPU.
 STEPS = {"short": 1_000, "long": 500_000}  # Of a run. A long one unrolls its layers.

@@ -37,7 +37,8 @@ def on_packed_rows(train: Callable[[Any], Any], data: Data, rows: int, count: in
     from pegasus_jax.data.seqio.bound import TaskSettings
     from pegasus_jax.data.stream.prefetch import Prefetcher
     from pegasus_jax.data.stream.stream import Stream
-    from pegasus_jax.runtime.sharding import MeshConfig, make_mesh
+    from pegasus_jax.runtime.hardware import MeshConfig
+    from pegasus_jax.runtime.sharding import make_mesh
 
     config = DataConfig(
         files=str(data.pairs),

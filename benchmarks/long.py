@@ -32,8 +32,8 @@ def step_gib(length: int) -> float:
     import jax
 
     from pegasus_jax.data.packing import Layout
-    from pegasus_jax.training.optimizer import OptimizerConfig
-    from pegasus_jax.training.step import StepConfig, abstract_state, make_train_step
+    from pegasus_jax.training.config import OptimizerConfig, StepConfig
+    from pegasus_jax.training.step import abstract_state, make_train_step
 
     mesh, layout = models.our_weights(MODEL)[1], Layout(1, length, TARGETS, pack=False)
     batch = {name: jax.ShapeDtypeStruct((1, n), "int32") for name, n in layout.lengths.items()}

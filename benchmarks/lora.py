@@ -24,10 +24,9 @@ def ours(data: Data, rows: int, lora: LoraConfig, steps: int = STEPS_A_ROUND) ->
     from pegasus_jax.loading.weights import load_base, load_weights, one_device
     from pegasus_jax.model.lora import init_adapter
     from pegasus_jax.runtime import devices
-    from pegasus_jax.runtime.hardware import HardwareConfig
-    from pegasus_jax.runtime.sharding import MeshConfig
-    from pegasus_jax.training.optimizer import OptimizerConfig
-    from pegasus_jax.training.step import StepConfig, abstract_state, initial_state, make_train_step
+    from pegasus_jax.runtime.hardware import HardwareConfig, MeshConfig
+    from pegasus_jax.training.config import OptimizerConfig, StepConfig
+    from pegasus_jax.training.step import abstract_state, initial_state, make_train_step
 
     console.set_up()
     devices.start_devices(HardwareConfig(), MeshConfig(), deterministic=False)

@@ -27,7 +27,8 @@ def our_weights(model: ModelConfig) -> tuple[Any, Any]:
 
     from pegasus_jax.model.weights import abstract_weights
     from pegasus_jax.runtime import hosts
-    from pegasus_jax.runtime.sharding import MeshConfig, make_mesh
+    from pegasus_jax.runtime.hardware import MeshConfig
+    from pegasus_jax.runtime.sharding import make_mesh
 
     keep_freed_memory()
     hosts.connect()

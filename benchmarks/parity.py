@@ -28,7 +28,8 @@ from pegasus_jax.loading.weights import load_weights
 from pegasus_jax.model.config import ComputeConfig
 from pegasus_jax.model.family import family_named
 from pegasus_jax.runtime import paths
-from pegasus_jax.runtime.sharding import MeshConfig, make_mesh
+from pegasus_jax.runtime.hardware import MeshConfig
+from pegasus_jax.runtime.sharding import make_mesh
 from pegasus_jax.text.ids import END_ID, PAD_ID, PEGASUS_IDS
 from pegasus_jax.text.vocabulary import (
     SentencePieceVocabulary,

@@ -26,8 +26,8 @@ def our_trainer(
     model: ModelConfig, compute: ComputeConfig, packed: bool = True
 ) -> Callable[[Any], Any]:
     """Takes a step on a batch, and returns its metrics without waiting for them."""
-    from pegasus_jax.training.optimizer import OptimizerConfig
-    from pegasus_jax.training.step import StepConfig, abstract_state, initial_state, make_train_step
+    from pegasus_jax.training.config import OptimizerConfig, StepConfig
+    from pegasus_jax.training.step import abstract_state, initial_state, make_train_step
 
     weights, mesh = models.our_weights(model)
     state = initial_state({"weights": weights}, abstract_state(model, mesh))

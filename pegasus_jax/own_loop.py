@@ -30,10 +30,11 @@ from pegasus_jax.model.loss import BatchArrays, predicting_states, shares_of_mea
 from pegasus_jax.model.runtime import Runtime
 from pegasus_jax.model.weights import Weights, abstract_weights, bind, by_name
 from pegasus_jax.runtime import hosts, paths
-from pegasus_jax.runtime.sharding import MeshConfig, make_mesh, row_shards
+from pegasus_jax.runtime.hardware import MeshConfig
+from pegasus_jax.runtime.sharding import make_mesh, row_shards
 from pegasus_jax.store.guard import check_empty
 from pegasus_jax.text.window import reading_of, report_prefix
-from pegasus_jax.training.step import StepConfig
+from pegasus_jax.training.config import StepConfig
 
 
 class Model:

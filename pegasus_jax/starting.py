@@ -31,6 +31,7 @@ from pegasus_jax.model.family import pattern_of
 from pegasus_jax.model.flops import training_flops
 from pegasus_jax.model.kernels.check import check_kernels
 from pegasus_jax.model.lora import init_adapter
+from pegasus_jax.model.ranking import loss_of
 from pegasus_jax.model.runtime import Runtime
 from pegasus_jax.model.weights import init_weights
 from pegasus_jax.runtime import devices, hosts, paths
@@ -246,7 +247,7 @@ def compiled_step(
         *(config.model, config.compute, config.optimizer, config.step, mesh, config.lora),
         run.layout.shorter_inputs,
         run.layout.pack,
-        config.calibration.loss,
+        loss_of(config.calibration),
         config.training.steps,
     )
     with clock("compiling"):

@@ -71,6 +71,8 @@ def open_model(
 
     If `out` has unfinished work, the checkpoint is the one that it was begun with.
     """
+    run = load(options)  # JAX loads only for sound settings.
+
     from pegasus_jax.config.defaults import to_use
     from pegasus_jax.inference.job_folder import HeldWeights, JobFolder
     from pegasus_jax.inference.writer import Writer
@@ -81,7 +83,6 @@ def open_model(
     from pegasus_jax.store import migrate
     from pegasus_jax.text.window import reading_of, report_prefix
 
-    run = load(options)
     hardware = run.hardware if is_batch_job else HardwareConfig()
     devices.start_devices(hardware, run.mesh, deterministic=False)
     keep_compiled_programs()

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import glob
 import importlib.metadata
 import os
 import sys
@@ -24,9 +25,11 @@ from pegasus_jax.cli import (
 )
 from pegasus_jax.cli.flags import split_gin_overrides
 from pegasus_jax.errors import Preempted, RunError, UserError, is_disk_full, lack_of_memory
+from pegasus_jax.runtime.memory import TPU_FILES
 
 EXIT_FAILED, EXIT_USER_ERROR, EXIT_PREEMPTED, EXIT_INTERRUPTED = 1, 2, 75, 130
 _FAREWELL_SECONDS = 30
+_COUNTS_OF_HOSTS = {"JAX_NUM_PROCESSES", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"}
 _COMMAND_MODULES = (
     demo,
     data_commands,
@@ -81,6 +84,10 @@ def main(arguments: Sequence[str]) -> int:
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     try:
         options = _parse(arguments)
+        if not vars(options).get("is_for_a_pod") and not _may_have_other_hosts():
+            from pegasus_jax.cli.first_look import refuse_missing_paths
+
+            refuse_missing_paths(options)
         options.command(options)
     except UserError as error:
         console.complain(f"error: {error}")
@@ -104,6 +111,11 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
+def _may_have_other_hosts() -> bool:
+    """Hosts must refuse together, and a file may be on the first alone."""
+    return bool(os.environ.keys() & _COUNTS_OF_HOSTS) or any(map(glob.glob, TPU_FILES))
+
+
 def _explain(error: Exception) -> str | None:
     """None for a bug, which keeps its traceback."""
     if lack := lack_of_memory(error):
@@ -123,7 +135,7 @@ def _explain(error: Exception) -> str | None:
 
 
 def run() -> None:
-    if os.environ.keys() & {"JAX_NUM_PROCESSES", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"}:
+    if os.environ.keys() & _COUNTS_OF_HOSTS:
         console.keep_native_output_off_stdout()
     try:
         status = main(sys.argv[1:])
@@ -136,6 +148,7 @@ def run() -> None:
         watchdog.daemon = True
         watchdog.start()
     if status not in (EXIT_FAILED, EXIT_INTERRUPTED):
+        gc.freeze()  # Or leaving would collect every module's objects.
         sys.exit(status)
     # An orderly exit waits for the other hosts and for saves, which after a failure may never come.
     sys.stdout.flush()

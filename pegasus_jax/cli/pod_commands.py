@@ -60,6 +60,7 @@ _GKE_FLAGS: _FlagTable = {
 def add_commands(commands: Commands) -> None:
     text = "Train or summarize on a TPU pod, through preemptions."
     group = commands.add_parser("pod", help=text, description=text, allow_abbrev=False)
+    group.set_defaults(is_for_a_pod=True)  # So its paths need not be on this machine.
     actions = group.add_subparsers(title="actions", metavar="ACTION", required=True)
     for stage, text in _STAGES.items():
         text = f"{text} on a slice. The same command again attaches, or resumes."

@@ -24,6 +24,7 @@ def add_commands(commands: Commands) -> None:
         )
         flags.add_gin(parser)
         if command is plan:
+            parser.set_defaults(is_for_a_pod=True)
             parser.add_argument("--stage", choices=("pretrain", "finetune"), default="pretrain")
             text = "choose and estimate by arithmetic alone, without the TPU compiler"
             parser.add_argument("--rough", action="store_true", help=text)

@@ -10,13 +10,14 @@ from pegasus_jax.data.config import DataConfig
 from pegasus_jax.data.objectives.config import ObjectiveConfig
 from pegasus_jax.decoding.config import DecodingConfig
 from pegasus_jax.metrics.support import SUPPORT
-from pegasus_jax.model.config import ComputeConfig, LoraConfig, ModelConfig
-from pegasus_jax.model.ranking import CalibrationConfig
-from pegasus_jax.runtime.hardware import HardwareConfig
-from pegasus_jax.runtime.sharding import MeshConfig
-from pegasus_jax.training.config import CheckpointsConfig, TrainingConfig
-from pegasus_jax.training.optimizer import OptimizerConfig
-from pegasus_jax.training.step import StepConfig
+from pegasus_jax.model.config import CalibrationConfig, ComputeConfig, LoraConfig, ModelConfig
+from pegasus_jax.runtime.hardware import HardwareConfig, MeshConfig
+from pegasus_jax.training.config import (
+    CheckpointsConfig,
+    OptimizerConfig,
+    StepConfig,
+    TrainingConfig,
+)
 
 TrainingStage = Literal["pretrain", "finetune"]
 SECTIONS: dict[str, Any] = {}  # The dataclass of each, by its gin name.

@@ -6,6 +6,7 @@ from typing import Literal
 
 from pegasus_jax.errors import require
 from pegasus_jax.model.config import MAX_LENGTH
+from pegasus_jax.runtime import paths
 from pegasus_jax.text.vocabulary import Vocabulary
 from pegasus_jax.text.window import LongDocuments, Side, Window
 
@@ -90,3 +91,9 @@ class DataConfig:
 
     def window(self, vocabulary: Vocabulary) -> Window:
         return Window.of(vocabulary, self)
+
+
+def module_file(module: str) -> paths.Path:
+    file = paths.as_path(module)
+    require(paths.exists(file), f"The module {module} does not exist. Check the path in --module.")
+    return file

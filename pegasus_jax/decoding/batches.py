@@ -103,7 +103,9 @@ class BatchDecoder:
 
         while waiting or held.max() >= 0:
             present = [*held[held >= 0], *itertools.islice(waiting, 1)]
-            longest = snug_length(max(len(inputs[index]) for index in present), *_POOL_LENGTHS)
+            # Few rows cost little at any length, so one program serves every single document.
+            lengths = [USUAL_INPUT_ROW // held.size, *(len(inputs[index]) for index in present)]
+            longest = snug_length(max(lengths), *_POOL_LENGTHS)
             slots = min(power_of_two(max(slots_needed, FEWEST_SLOTS)), settings.most_slots)
             fitting = Sizes(held.size, min(longest, self._input_length), slots)
             if pool is None or fitting != sizes:

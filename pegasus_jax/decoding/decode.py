@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax.sharding import Mesh
 
 from pegasus_jax.decoding import few_rows, rules, sampling, search
@@ -23,7 +24,7 @@ from pegasus_jax.model.gathering import gather_matrices
 from pegasus_jax.model.parts.attention import Cache, KeysValues
 from pegasus_jax.model.parts.patterns import masked
 from pegasus_jax.model.runtime import Runtime
-from pegasus_jax.model.transformer import DecoderLayer, Transformer, unstack
+from pegasus_jax.model.transformer import DecoderLayer, Transformer
 from pegasus_jax.model.weights import Weights, bind, matrix_axes
 from pegasus_jax.runtime.sharding import batch_sharding, replicated, row_shards
 from pegasus_jax.text.ids import PAD_ID, IdLayout
@@ -34,6 +35,12 @@ class LaidOut(NamedTuple):
 
     model: Transformer  # Without the decoder's layers.
     layers: list[DecoderLayer]  # Not stacked: a scan would copy weights and caches at every step.
+
+    def whole(self) -> Transformer:
+        """With its layers stacked again, to score summaries."""
+        model = nnx.clone(self.model)
+        model.decoder.layers = jax.tree.map(lambda *each: jnp.stack(each), *self.layers)
+        return model
 
 
 class Documents(NamedTuple):
@@ -82,22 +89,25 @@ class Decoder:
         )
         axes, dtype = matrix_axes(model), self._runtime.dtype
         self._gathered = jax.jit(lambda weights: gather_matrices(weights, axes, mesh, dtype))
-        self._split = jax.jit(self._split_layers)
 
-    def lay_out(self, weights: Weights) -> LaidOut:
+    def lay_out(self, weights: Weights, *, consume: bool = False) -> LaidOut:
+        """To `consume` frees each stacked weight as it is split, so none is ever held twice."""
         # On one device and in fp32, this would only make a copy.
         if self._runtime.mesh.size > 1 or self._runtime.dtype != jnp.float32:
-            weights = self._gathered(weights)
-        model = bind(self._model, weights)
-        layers = self._split(model.decoder.layers)
+            weights, consume = self._gathered(weights), False
+        model, turns = bind(self._model, weights), few_rows.applies(self._runtime)
+        named, structure = jax.tree.flatten_with_path(model.decoder.layers)
         del model.decoder.layers
-        return LaidOut(model, layers)
-
-    def _split_layers(self, stacked: DecoderLayer) -> list[DecoderLayer]:
-        layers = unstack(stacked)
-        for layer in layers if few_rows.applies(self._runtime) else ():
+        columns = []
+        for path, stacked in named:
+            columns.append(_split(stacked, turns and "kernel" in jax.tree_util.keystr(path)))
+            if consume:
+                jax.block_until_ready(columns[-1])
+                stacked.delete()
+        layers = [jax.tree.unflatten(structure, row) for row in zip(*columns, strict=True)]
+        for layer in layers if turns else ():
             few_rows.put_weights_first(layer)
-        return layers
+        return LaidOut(model, layers)
 
     def _resized(self, pool: Pool | None, sizes: Sizes, settings: Settings) -> Pool:
         """Cuts or pads the documents and the caches. From None, it makes an empty pool."""
@@ -231,6 +241,11 @@ class Decoder:
             lambda x: self._runtime.constrain(x, "rows", *["heads"] * (by_heads and x.ndim == 4)),
             tree,
         )
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _split(stacked: jax.Array, transposed: bool) -> list[jax.Array]:
+    return [layer.T if transposed else layer for layer in jnp.unstack(stacked)]
 
 
 def _slots_needed(pool: Pool) -> jax.Array:

@@ -28,7 +28,7 @@ def product(x: jax.Array, kernel_OI: jax.Array, bias_O: jax.Array | None) -> jax
 
 class _WeightsFirst(nnx.Module):
     def __init__(self, dense: Dense) -> None:
-        self.kernel_OI, self.bias = nnx.Param(dense.kernel[...].T), dense.bias
+        self.kernel_OI, self.bias = dense.kernel, dense.bias
 
     def __call__(self, x: jax.Array, _runtime: Runtime) -> jax.Array:
         bias_O = None if self.bias is None else self.bias[...]
@@ -36,7 +36,7 @@ class _WeightsFirst(nnx.Module):
 
 
 def put_weights_first(layer: nnx.Module) -> None:
-    """Replaces each of the layer's projections."""
+    """Replaces each of the layer's projections, whose kernels must be transposed already."""
     for _, block in list(nnx.iter_children(layer)):
         for name, part in list(nnx.iter_children(block)):
             if isinstance(part, Dense):

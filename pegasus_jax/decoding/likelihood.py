@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from pegasus_jax.decoding.decode import LaidOut
 from pegasus_jax.decoding.shapes import (
     SHORTEST_INPUT_ROW,
     affordable_rows,
@@ -37,9 +38,9 @@ class BatchScorer:
             lambda: check_kernels(model, compute, *lengths, packed=False, trains=False)
         )
 
-        def losses(weights: Weights, inputs: jax.Array, targets: jax.Array) -> jax.Array:
+        def losses(weights: Weights | LaidOut, inputs: jax.Array, targets: jax.Array) -> jax.Array:
             batch = unpacked("input", inputs) | unpacked("target", targets)
-            bound = bind(model, weights)
+            bound = weights.whole() if isinstance(weights, LaidOut) else bind(model, weights)
             states = predicting_states(bound, batch, runtime)["targets"]
             return token_losses(states, *bound.output_weights(runtime), targets, runtime)
 
@@ -48,7 +49,7 @@ class BatchScorer:
 
     def __call__(
         self,
-        weights: Weights,
+        weights: Weights | LaidOut,
         pairs: Sequence[Pair],
         before_batch: Callable[[], None] = lambda: None,
     ) -> list[float]:

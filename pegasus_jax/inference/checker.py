@@ -9,7 +9,6 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.special
 
 from pegasus_jax.checkpoints.checkpoint import Checkpoint
 from pegasus_jax.decoding.labels import BatchLabeller
@@ -28,8 +27,9 @@ from pegasus_jax.metrics.support import (
 from pegasus_jax.model.config import ComputeConfig
 from pegasus_jax.model.weights import Weights
 from pegasus_jax.runtime import heartbeat, hosts, paths
+from pegasus_jax.runtime.hardware import MeshConfig
 from pegasus_jax.runtime.hashing import digest
-from pegasus_jax.runtime.sharding import MeshConfig, make_mesh
+from pegasus_jax.runtime.sharding import make_mesh
 from pegasus_jax.runtime.typed import checking_arguments
 from pegasus_jax.text.evidence import Evidence, Premise, claims_of
 from pegasus_jax.text.ids import END_ID
@@ -186,7 +186,7 @@ class Checker:
         if not (distinct := list(dict.fromkeys(pairs))):
             return []
         yes, no = self._answers(self.question, distinct, after_batch)
-        found = dict(zip(distinct, scipy.special.expit(yes - no).tolist(), strict=True))
+        found = dict(zip(distinct, np.exp(yes - np.logaddexp(yes, no)).tolist(), strict=True))
         return [found[pair] for pair in pairs]
 
     @functools.cached_property

@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import functools
 import itertools
 import logging
 import time
@@ -16,7 +15,6 @@ from jax.experimental import multihost_utils
 from pegasus_jax.checkpoints.checkpoint import Checkpoint
 from pegasus_jax.decoding.batches import BatchDecoder, Decoded
 from pegasus_jax.decoding.config import DecodingConfig, is_whole
-from pegasus_jax.decoding.decode import LaidOut
 from pegasus_jax.decoding.likelihood import BatchScorer, Pair
 from pegasus_jax.decoding.settings import Settings, check_decoding
 from pegasus_jax.errors import RunError, require
@@ -24,7 +22,8 @@ from pegasus_jax.loading.weights import load_weights
 from pegasus_jax.model.config import LONG_DOCUMENTS, MAX_LENGTH, ComputeConfig
 from pegasus_jax.model.runtime import Runtime
 from pegasus_jax.runtime import hosts
-from pegasus_jax.runtime.sharding import MeshConfig, make_mesh
+from pegasus_jax.runtime.hardware import MeshConfig
+from pegasus_jax.runtime.sharding import make_mesh
 from pegasus_jax.store.origin import Origin
 from pegasus_jax.text.ids import END_ID
 from pegasus_jax.text.sentences import whole_sentences
@@ -119,7 +118,7 @@ class Writer:
         self._scorer = BatchScorer(about.model, compute, devices, batch_size)
         self.longest_summary = about.model.within_positions(MAX_LENGTH)
         self.rows = self._decoder.rows  # The documents in a full batch.
-        self._weights = load_weights(source, devices)
+        self._weights = self._decoder.lay_out(load_weights(source, devices), consume=True)
 
     def go_on_from(self, earlier: Callable[[], Origin | None]) -> None:
         """Sets the `rules` for a job's Origin. The first host asks for that of its saved rows."""
@@ -167,7 +166,7 @@ class Writer:
             for group in _from_first_host(groups, self.input_length):
                 inputs = [one.ids[:0] if one.is_empty else one.ids for one in group]
                 found: dict[int, Decoded] = {}
-                for batch in self._decoder(self._laid_out, inputs, settings):
+                for batch in self._decoder(self._weights, inputs, settings):
                     found |= batch
                     after_batch(len(batch))
                 for at, one in enumerate(group):
@@ -206,10 +205,6 @@ class Writer:
                     "which are shorter. A --min-length holds for all.",
                     *(settings.min_length, short, total),
                 )
-
-    @functools.cached_property
-    def _laid_out(self) -> LaidOut:
-        return self._decoder.lay_out(self._weights)
 
     def settings(self, decoding: DecodingConfig, n_best: int, *, gives_way: bool) -> Settings:
         check_decoding(decoding, self._model, self.vocabulary.ids)

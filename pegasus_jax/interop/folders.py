@@ -15,6 +15,11 @@ from pegasus_jax.runtime import paths
 log = logging.getLogger(__name__)
 
 CONFIG_FILE, ADAPTER_CONFIG_FILE = "config.json", "adapter_config.json"
+CHECKPOINT_KINDS = (
+    "Give a work directory, WORKDIR/best, WORKDIR/checkpoints/STEP, a folder with "
+    f"Transformers' {CONFIG_FILE} or a Trainer's steps, a checkpoint of T5X or TensorFlow, or "
+    "a hub name: OWNER/MODEL, where there is no folder OWNER."
+)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w.+-]*(/\w[\w.+-]*)*)?", re.ASCII)
 _HUB_PATIENCE_SECONDS = 10
 _MOST_JSON_BYTES = 256 << 20
@@ -142,6 +147,13 @@ def is_hub_name(name: paths.PathLike) -> bool:
         isinstance(name, str)
         and bool(_HUB_NAME.fullmatch(name))
         and not os.path.lexists(name.partition("/")[0])
+    )
+
+
+def require_some_checkpoint(name: paths.PathLike) -> None:
+    require(
+        paths.exists(paths.as_path(name)),
+        f"There is no checkpoint at {name}: it does not exist. {CHECKPOINT_KINDS}",
     )
 
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +29,7 @@ _UNSTATED: dict[str, Any] = {
 }
 MOST_SPARE_ROWS = 1024  # They round an embedding up. More are a sign of another vocabulary.
 ID_TABLES = "embedding", "decoder_embedding", "output_embedding"
+_STRIP, _COPIERS, _ALIGNMENT = 16, 2, 64
 
 Vocab = str | Vocabulary | None  # For a model that was saved without one: --vocab, or one at hand.
 Shape = tuple[int, ...]
@@ -148,18 +151,32 @@ def check_tensors(places: TensorMap, tensors: Tensors, accounted_for: Collection
 def gather_weight(place: Place, tensors: Tensors) -> np.ndarray:
     """One of our weights, in fp32."""
     shape = place.shape[::-1] if place.transposed else place.shape
-    weight = np.empty((len(place.names), *shape), np.float32)
-    for layer, name in zip(weight, place.names, strict=True):
-        tensor = np.asarray(tensors[name])
-        layer[...] = tensor.T if place.transposed else tensor
+    weight = _aligned((len(place.names), *shape))
+
+    def fill(layer: np.ndarray, name: str, tensor: np.ndarray) -> None:
+        if place.transposed:  # In strips that stay in the cache, which is five times as fast.
+            for start in range(0, len(tensor), _STRIP):
+                layer[:, start : start + _STRIP] = tensor[start : start + _STRIP].T
+        else:
+            layer[...] = tensor
         require(
             bool(np.isfinite(layer).all()),
             f"{name} holds NaN or infinity. Use a checkpoint from before its training diverged.",
         )
+
+    with ThreadPoolExecutor(_COPIERS) as pool:  # The tensors are read in this thread, in order.
+        list(pool.map(fill, weight, place.names, (np.asarray(tensors[x]) for x in place.names)))
     if not place.stacked:
         weight = weight[0].squeeze()  # A vector may be stored as a matrix of one row.
     weight[: len(place.first_ids)] = weight[list(place.first_ids)]
     return np.pad(weight, [(place.lacked_rows, 0), (0, 0)]) if place.lacked_rows else weight
+
+
+def _aligned(shape: Shape) -> np.ndarray:
+    """An empty array that JAX can take over on a CPU without a copy."""
+    size = math.prod(shape)
+    room = np.empty(size + _ALIGNMENT, np.float32)
+    return room[-room.ctypes.data % _ALIGNMENT // room.itemsize :][:size].reshape(shape)
 
 
 def scatter_weight(place: Place, weight: np.ndarray) -> dict[str, np.ndarray]:

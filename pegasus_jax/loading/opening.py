@@ -10,8 +10,10 @@ from pegasus_jax.checkpoints.checkpoint import (
 )
 from pegasus_jax.errors import UserError, require
 from pegasus_jax.interop.folders import (
+    CHECKPOINT_KINDS,
     CONFIG_FILE,
     is_hub_name,
+    require_some_checkpoint,
 )
 from pegasus_jax.interop.foreign_model import Vocab
 from pegasus_jax.interop.peft_format import PEFT
@@ -81,14 +83,9 @@ def _step_of_run(name: paths.PathLike) -> Checkpoint | None:
 
 def _single_step(name: paths.PathLike) -> Checkpoint:
     path = paths.as_path(name)
-    remedy = (
-        "Give a work directory, WORKDIR/best, WORKDIR/checkpoints/STEP, a folder with "
-        f"Transformers' {CONFIG_FILE} or a Trainer's steps, a checkpoint of T5X or TensorFlow, or "
-        "a hub name: OWNER/MODEL, where there is no folder OWNER."
-    )
-    require(paths.exists(path), f"There is no checkpoint at {name}: it does not exist. {remedy}")
+    require_some_checkpoint(name)
     is_step = {ABOUT, "weights", "adapter"} & set(paths.names_in(path))
-    require(bool(is_step), f"There is no checkpoint in {name}. {remedy}")
+    require(bool(is_step), f"There is no checkpoint in {name}. {CHECKPOINT_KINDS}")
     require(is_whole_step(path), f"The save of {name} was never finished. Name another step.")
     return Checkpoint.read(path)
 

@@ -16,7 +16,8 @@ from pegasus_jax.model import lora
 from pegasus_jax.model.config import ModelConfig
 from pegasus_jax.model.weights import Weights, abstract_weights, by_name, nested
 from pegasus_jax.runtime import hosts, paths
-from pegasus_jax.runtime.sharding import MeshConfig, make_mesh
+from pegasus_jax.runtime.hardware import MeshConfig
+from pegasus_jax.runtime.sharding import make_mesh
 from pegasus_jax.text.vocabulary import Vocabulary
 
 _REMEDY = (

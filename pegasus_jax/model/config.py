@@ -1,6 +1,7 @@
 """What a model is, and how it is computed. Imports without JAX."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, fields
 from typing import Literal, get_args
 
 from pegasus_jax.errors import require, suggest
@@ -18,6 +19,7 @@ Remat = Literal["auto", "none", "save_matmuls", "save_attention", "full"]
 MAX_LENGTH = 16_384
 LONG_DOCUMENTS = "To read more of them, see docs/long.md."
 _HIGHEST_RANK, _MOST_BUCKETS, _SHORTEST_CHUNK = 4096, 1024, 8
+_MOST_CANDIDATES = 64
 
 
 @dataclass(frozen=True)
@@ -245,3 +247,37 @@ class ComputeConfig:
 
 def _require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
     require(value in choices, f"{name} cannot be {value!r}. {suggest(value, choices)}")
+
+
+@dataclass(frozen=True)
+class CalibrationConfig:
+    candidates: int = 0  # For each document. 0: no calibration.
+    diversity: float = 1.0  # As Decoding's. 0: the best of one beam search.
+    rank_by: str | None = None  # None: the mean of ROUGE-1, -2 and -L.
+    lower_is_better: bool = False
+    alpha: float = 0.6  # A candidate's score is its log-probability over its length to this power.
+    margin: float = 0.1  # In score, for each place between two candidates.
+    weight: float = 0.1
+    cross_entropy_weight: float = 0.1
+
+    def __post_init__(self) -> None:
+        require(
+            self.candidates == 0 or 2 <= self.candidates <= _MOST_CANDIDATES,
+            f"--candidates is {self.candidates}. Give 2 to {_MOST_CANDIDATES}, such as 16, or 0 "
+            "for no calibration.",
+        )
+        for name in ("diversity", "alpha", "margin", "cross_entropy_weight"):
+            value = getattr(self, name)
+            require(0 <= value < math.inf, f"Calibration.{name} is {value}. Set it to 0 or more.")
+        require(self.weight > 0, f"Calibration.weight is {self.weight}. Set it above 0.")
+        require(self.rank_by != "", "--rank-by is empty. Give a name, such as rouge2.")
+        require(
+            not self.lower_is_better or self.rank_by is not None,
+            "Calibration.lower_is_better applies only to a --rank-by. Name one, or leave it out.",
+        )
+        for field in () if self.candidates else fields(self):
+            require(
+                getattr(self, field.name) == field.default,
+                f"Calibration.{field.name} applies only to calibration. Add --candidates, or "
+                "leave it out.",
+            )

@@ -5,14 +5,12 @@ A batch has one example a row, and two more arrays: `target_candidates` (B, N ti
 place. Shapes: B documents, N candidates, T tokens of a summary, D hidden.
 """
 
-import dataclasses
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
 
-from pegasus_jax.errors import require
+from pegasus_jax.model.config import CalibrationConfig
 from pegasus_jax.model.cross_entropy import summed_cross_entropy, token_losses
 from pegasus_jax.model.loss import (
     BatchArrays,
@@ -26,45 +24,9 @@ from pegasus_jax.model.runtime import Runtime
 from pegasus_jax.model.transformer import Transformer
 from pegasus_jax.text.ids import PAD_ID
 
-_MOST_CANDIDATES = 64
 
-
-@dataclasses.dataclass(frozen=True)
-class CalibrationConfig:
-    candidates: int = 0  # For each document. 0: no calibration.
-    diversity: float = 1.0  # As Decoding's. 0: the best of one beam search.
-    rank_by: str | None = None  # None: the mean of ROUGE-1, -2 and -L.
-    lower_is_better: bool = False
-    alpha: float = 0.6  # A candidate's score is its log-probability over its length to this power.
-    margin: float = 0.1  # In score, for each place between two candidates.
-    weight: float = 0.1
-    cross_entropy_weight: float = 0.1
-
-    def __post_init__(self) -> None:
-        require(
-            self.candidates == 0 or 2 <= self.candidates <= _MOST_CANDIDATES,
-            f"--candidates is {self.candidates}. Give 2 to {_MOST_CANDIDATES}, such as 16, or 0 "
-            "for no calibration.",
-        )
-        for name in ("diversity", "alpha", "margin", "cross_entropy_weight"):
-            value = getattr(self, name)
-            require(0 <= value < math.inf, f"Calibration.{name} is {value}. Set it to 0 or more.")
-        require(self.weight > 0, f"Calibration.weight is {self.weight}. Set it above 0.")
-        require(self.rank_by != "", "--rank-by is empty. Give a name, such as rouge2.")
-        require(
-            not self.lower_is_better or self.rank_by is not None,
-            "Calibration.lower_is_better applies only to a --rank-by. Name one, or leave it out.",
-        )
-        for field in () if self.candidates else dataclasses.fields(self):
-            require(
-                getattr(self, field.name) == field.default,
-                f"Calibration.{field.name} applies only to calibration. Add --candidates, or "
-                "leave it out.",
-            )
-
-    @property
-    def loss(self) -> Loss:
-        return functools.partial(_with_ranking, self) if self.candidates else mean_losses
+def loss_of(config: CalibrationConfig) -> Loss:
+    return functools.partial(_with_ranking, config) if config.candidates else mean_losses
 
 
 def _with_ranking(

@@ -10,6 +10,8 @@ from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from pegasus_jax.runtime import paths
 
+_LEAST_SECONDS = "jax_persistent_cache_min_compile_time_secs"
+
 
 def users_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pegasus-jax")
@@ -27,7 +29,7 @@ def keep_compiled_programs(workdir: paths.Path | None = None) -> None:
 @contextlib.contextmanager
 def placed_for_a_while() -> Iterator[None]:
     """Afterwards the cache is where it was, so that no run writes into another's folder."""
-    names = "jax_compilation_cache_dir", "jax_persistent_cache_enable_xla_caches"
+    names = "jax_compilation_cache_dir", "jax_persistent_cache_enable_xla_caches", _LEAST_SECONDS
     earlier = {name: jax.config.values[name] for name in names}
     reset_cache()  # JAX looks for its cache only once.
     try:
@@ -47,3 +49,5 @@ def _place_cache(workdir: paths.Path | None) -> None:
         with contextlib.suppress(OSError):  # Without a cache, starting is only slower.
             os.makedirs(folder, exist_ok=True)
             jax.config.update("jax_compilation_cache_dir", folder)
+            if _LEAST_SECONDS.upper() not in os.environ:  # A disk is faster than any compiling.
+                jax.config.update(_LEAST_SECONDS, 0)

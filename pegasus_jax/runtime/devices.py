@@ -8,9 +8,15 @@ from jax.sharding import Mesh
 
 from pegasus_jax.errors import require
 from pegasus_jax.runtime import hosts, internals
-from pegasus_jax.runtime.hardware import GENERATIONS, HardwareConfig, Slice, gpu_peak_flops
+from pegasus_jax.runtime.hardware import (
+    GENERATIONS,
+    HardwareConfig,
+    MeshConfig,
+    Slice,
+    gpu_peak_flops,
+)
 from pegasus_jax.runtime.memory import keep_freed_memory
-from pegasus_jax.runtime.sharding import MeshConfig, make_mesh, mesh_shape
+from pegasus_jax.runtime.sharding import make_mesh, mesh_shape
 
 _DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
 

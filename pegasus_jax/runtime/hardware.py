@@ -7,6 +7,8 @@ from typing import Literal, Self
 
 from pegasus_jax.errors import UserError, require
 
+MESH_AXES = ("data", "fsdp", "tensor")
+
 
 @dataclasses.dataclass(frozen=True)
 class Generation:
@@ -151,3 +153,20 @@ class HardwareConfig:
             self.peak_tflops is None or self.peak_tflops > 0,
             f"Hardware.peak_tflops is {self.peak_tflops}. Set it above 0.",
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class MeshConfig:
+    """Devices along each axis. An unset axis takes the rest; if both are, fsdp takes up to 16."""
+
+    data: int | None = None
+    fsdp: int | None = None
+    tensor: int = 1
+
+    def __post_init__(self) -> None:
+        for axis in MESH_AXES:
+            size = getattr(self, axis)
+            require(
+                size is None or size >= 1,
+                f"--mesh has {axis}={size}. Give each axis 1 or more devices, or leave it out.",
+            )

@@ -12,7 +12,8 @@ from pathlib import Path
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8
 # Where glibc's own rules end up, in a process that has freed large arrays.
 _USUAL = {_TRIM_THRESHOLD: 2**26, _MMAP_THRESHOLD: 2**25, _MMAP_MAX: 2**16}
-_ACCELERATOR_FILES = ("/dev/accel*", "/dev/vfio/[0-9]*", "/dev/nvidiactl", "/dev/kfd")
+TPU_FILES = "/dev/accel*", "/dev/vfio/[0-9]*"
+_ACCELERATOR_FILES = (*TPU_FILES, "/dev/nvidiactl", "/dev/kfd")
 _SLACK_BYTES, _WATCH_SECONDS = 2**27, 0.05
 _tenders: list[tuple[threading.Thread, threading.Event]] = []
 

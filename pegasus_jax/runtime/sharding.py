@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -10,8 +9,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from pegasus_jax.errors import require
-
-MESH_AXES = ("data", "fsdp", "tensor")
+from pegasus_jax.runtime.hardware import MESH_AXES, MeshConfig
 
 # A dimension that is named None is never split.
 LOGICAL_TO_MESH: dict[str, tuple[str, ...]] = {
@@ -28,23 +26,6 @@ LOGICAL_TO_MESH: dict[str, tuple[str, ...]] = {
 _WIDEST_AUTOMATIC_FSDP = 16
 
 LogicalAxes = tuple[str | None, ...]
-
-
-@dataclass(frozen=True)
-class MeshConfig:
-    """Devices along each axis. An unset axis takes the rest; if both are, fsdp takes up to 16."""
-
-    data: int | None = None
-    fsdp: int | None = None
-    tensor: int = 1
-
-    def __post_init__(self) -> None:
-        for axis in MESH_AXES:
-            size = getattr(self, axis)
-            require(
-                size is None or size >= 1,
-                f"--mesh has {axis}={size}. Give each axis 1 or more devices, or leave it out.",
-            )
 
 
 def make_mesh(config: MeshConfig, devices: Sequence[jax.Device] | None = None) -> Mesh:

@@ -21,11 +21,12 @@ from pegasus_jax.data.packing import Layout
 from pegasus_jax.errors import RunError, UserError, how_to_add, require
 from pegasus_jax.model.flops import training_flops
 from pegasus_jax.model.kernels.check import encoder_kernel
+from pegasus_jax.model.ranking import loss_of
 from pegasus_jax.model.runtime import Runtime
 from pegasus_jax.model.weights import abstract_weights, count_parameters
 from pegasus_jax.runtime.devices import set_tpu_flags, slice_shape
-from pegasus_jax.runtime.hardware import HardwareConfig, Slice
-from pegasus_jax.runtime.sharding import MESH_AXES, batch_sharding, make_mesh, unsharded_share
+from pegasus_jax.runtime.hardware import MESH_AXES, HardwareConfig, Slice
+from pegasus_jax.runtime.sharding import batch_sharding, make_mesh, unsharded_share
 from pegasus_jax.text.ids import PEGASUS_IDS
 from pegasus_jax.tpu.estimates import StepEstimate, collective_seconds, read_program
 from pegasus_jax.training.exhaustion import microbatches_for
@@ -124,7 +125,7 @@ def lower_train_step(config: RunConfig, layout: Layout, mesh: Mesh) -> jax.stage
     }
     step = make_train_step(
         *(config.model, config.compute, config.optimizer, config.step, mesh, config.lora),
-        loss=config.calibration.loss,
+        loss=loss_of(config.calibration),
     )
     state = abstract_state(config.model, mesh, config.optimizer, config.lora)
     return step.lower(state, batch)

@@ -26,7 +26,7 @@ from pegasus_jax.inference.resuming import summarize_rest
 from pegasus_jax.inference.saved_checks import open_checks
 from pegasus_jax.inference.writer import Result, Writer
 from pegasus_jax.metrics import rouge
-from pegasus_jax.model.ranking import CalibrationConfig
+from pegasus_jax.model.config import CalibrationConfig
 from pegasus_jax.runtime import hosts, paths
 from pegasus_jax.runtime.hashing import digest
 from pegasus_jax.store.origin import Origin

@@ -1,10 +1,8 @@
 """The optimizer that a run names, its schedule, and its state as a plain dict of arrays."""
 
 import inspect
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,57 +12,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 from pegasus_jax.errors import UserError, require, some_of, suggest
 from pegasus_jax.model.weights import Weights, by_name, nested
 from pegasus_jax.training.adafactor import AVERAGED_AXES, adafactor
+from pegasus_jax.training.config import OptimizerConfig
 
 Moments = dict[str, Any]
 Maker = Callable[..., optax.GradientTransformation]  # Given the rate, and options by name.
-
-_ENDING_SCHEDULES = ("linear", "cosine")
-
-
-@dataclass(frozen=True)
-class OptimizerConfig:
-    learning_rate: float = 0.01
-    warmup_steps: int = 0
-    flat_steps: int = 10000  # The last step at the peak rate, unless the warm-up is longer.
-    decay_exponent: float = 0.8
-    name: str = "adafactor"
-    options: dict[str, bool | int | float | str] = field(default_factory=dict)
-    weight_decay: float = 0.0
-    clip_norm: float | None = None
-    frozen: tuple[str, ...] = ()  # Patterns of the weights that are not trained.
-    schedule: Literal["inverse_sqrt", "constant", "linear", "cosine"] = "inverse_sqrt"
-    decay_steps: int | None = None  # The last step of a linear or cosine fall.
-    final_share: float = 0.0  # Of the peak rate, after that step.
-
-    def __post_init__(self) -> None:
-        def check(name: str, is_good: bool, remedy: str) -> None:
-            require(is_good, f"Optimizer.{name} is {getattr(self, name)}. Set it {remedy}.")
-
-        check("learning_rate", 0 < self.learning_rate < math.inf, "above 0, as in 0.01")
-        check("warmup_steps", self.warmup_steps >= 0, "to 0 (no warm-up) or more")
-        check("flat_steps", self.flat_steps >= 1, "to 1 or more")
-        remedy = "above 0 and at most 1; the paper uses 0.8"
-        check("decay_exponent", 0 < self.decay_exponent <= 1, remedy)
-        check("weight_decay", self.weight_decay >= 0, "to 0 or more")
-        check("clip_norm", self.clip_norm is None or self.clip_norm > 0, "above 0, or to None")
-        check("decay_steps", self.decay_steps is None or self.decay_steps >= 1, "to 1 or more")
-        check("final_share", 0 <= self.final_share <= 1, "from 0 to 1")
-        remedy = "without weight_decay, and give that as Optimizer.weight_decay"
-        check("options", "weight_decay" not in self.options, remedy)
-
-        defaults: dict[str, Any] = vars(OptimizerConfig) | {"options": {}}
-        for chosen, is_unused, names in (
-            ("name", self.name == "adafactor", ("options", "weight_decay")),
-            ("name", self.name != "adafactor", ("decay_exponent",)),
-            ("schedule", self.schedule == "constant", ("flat_steps",)),
-            ("schedule", self.schedule not in _ENDING_SCHEDULES, ("decay_steps", "final_share")),
-        ):
-            for name in names if is_unused else ():
-                require(
-                    getattr(self, name) == defaults[name],
-                    f"Optimizer.{name} would do nothing, since Optimizer.{chosen} is "
-                    f"{getattr(self, chosen)!r}. Leave it out, or choose another {chosen}.",
-                )
 
 
 def _adamw(rate: jax.Array, weight_decay: float = 0.0, **options: Any) -> Any:

@@ -1,7 +1,7 @@
 """The jitted training and validation steps, and the state that training carries."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -35,8 +35,8 @@ from pegasus_jax.model.weights import (
     shardings_of,
 )
 from pegasus_jax.runtime.sharding import batch_sharding, constrain, replicated
+from pegasus_jax.training.config import OptimizerConfig, StepConfig
 from pegasus_jax.training.optimizer import (
-    OptimizerConfig,
     abstract_moments,
     apply_gradients,
     check_optimizer,
@@ -52,27 +52,6 @@ _ADAFACTOR = OptimizerConfig()
 _MOST_KEPT = 10**9  # Parameters. Kept whole, each takes 2 bytes, or 8 with microbatches.
 # Joining the queries', keys' and values' products copies more bytes than it saves.
 _GPU_OPTIONS = {"xla_gpu_dot_merger_threshold_mb": 0}
-
-
-@dataclass(frozen=True)
-class StepConfig:
-    dropout: float = 0.1
-    label_smoothing: float = 0.0
-    microbatches: int = 1
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        for name in ("dropout", "label_smoothing"):
-            share = getattr(self, name)
-            require(0 <= share < 1, f"Step.{name} is {share}. Set it to at least 0 and below 1.")
-        require(
-            self.microbatches >= 1,
-            f"Step.microbatches is {self.microbatches}. Set it to 1 (no accumulation) or more.",
-        )
-        require(
-            0 <= self.seed < 2**32,
-            f"--seed is {self.seed}. Choose one from 0 to {2**32 - 1}.",
-        )
 
 
 def abstract_state(

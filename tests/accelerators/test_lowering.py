@@ -13,14 +13,20 @@ from benchmarks.compiled import traced_decoder
 from pegasus_jax.data.packing import Layout
 from pegasus_jax.decoding.config import DecodingConfig
 from pegasus_jax.decoding.decode import Sizes
-from pegasus_jax.model.config import NO_LORA, ComputeConfig, LoraConfig, ModelConfig
+from pegasus_jax.model.config import (
+    NO_LORA,
+    CalibrationConfig,
+    ComputeConfig,
+    LoraConfig,
+    ModelConfig,
+)
 from pegasus_jax.model.family import family_named
 from pegasus_jax.model.kernels import choice
-from pegasus_jax.model.ranking import CalibrationConfig
+from pegasus_jax.model.ranking import loss_of
 from pegasus_jax.model.runtime import Runtime
 from pegasus_jax.runtime.sharding import batch_sharding
-from pegasus_jax.training.optimizer import OptimizerConfig
-from pegasus_jax.training.step import StepConfig, abstract_state, make_loss_step, make_train_step
+from pegasus_jax.training.config import OptimizerConfig, StepConfig
+from pegasus_jax.training.step import abstract_state, make_loss_step, make_train_step
 from tests.model.support import mesh_of
 
 pytestmark = pytest.mark.accelerator
@@ -113,7 +119,7 @@ def test_the_training_step(target, family, method):
     step = make_train_step(
         *(model, run.compute, run.optimizer, run.step, mesh, run.lora, run.layout.shorter_inputs),
         packed=run.layout.pack and not model.block_size,
-        loss=CalibrationConfig(run.layout.candidates).loss,
+        loss=loss_of(CalibrationConfig(run.layout.candidates)),
     )
     state = abstract_state(model, mesh, run.optimizer, run.lora)
     text = text_for(target, step.trace(state, batch_of(run.layout, mesh)))

@@ -48,7 +48,7 @@ class Copier:
     def __init__(self):
         self.rows, self.seen, self.before_group = 2, 0, lambda: None
 
-    def lay_out(self, weights):
+    def lay_out(self, weights, consume):
         return weights
 
     def __call__(self, weights, inputs, settings):

@@ -14,7 +14,7 @@ from pegasus_jax.inference import checker as checking
 from pegasus_jax.inference.job_folder import JobFolder
 from pegasus_jax.inference.saved_checks import SavedChecks
 from pegasus_jax.runtime import paths
-from pegasus_jax.runtime.sharding import MeshConfig
+from pegasus_jax.runtime.hardware import MeshConfig
 from tests.interop.test_released_bart import released
 from tests.jobs import run_job
 from tests.texts import documents, pairs, read_rows, write_rows

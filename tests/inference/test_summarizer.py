@@ -27,8 +27,8 @@ from pegasus_jax.inference.documents import read_documents
 from pegasus_jax.inference.writer import Writer
 from pegasus_jax.loading.opening import open_checkpoint
 from pegasus_jax.runtime import internals
+from pegasus_jax.runtime.hardware import MeshConfig
 from pegasus_jax.runtime.paths import as_path
-from pegasus_jax.runtime.sharding import MeshConfig
 from pegasus_jax.text.ids import PEGASUS_IDS
 from tests.decoding.oracle import END
 from tests.decoding.test_decode import uncached, weights_for

@@ -12,7 +12,8 @@ from pegasus_jax.data.packing import Example, Layout, pack_all
 from pegasus_jax.loading.opening import open_checkpoint
 from pegasus_jax.model.config import NO_LORA, ComputeConfig
 from pegasus_jax.text.vocabulary import cut_and_end
-from pegasus_jax.training.step import StepConfig, abstract_state, initial_state, make_train_step
+from pegasus_jax.training.config import StepConfig
+from pegasus_jax.training.step import abstract_state, initial_state, make_train_step
 from tests.interop.foreign import SMALL, our_logits, weights_at
 from tests.model.support import mesh_of
 from tests.texts import documents

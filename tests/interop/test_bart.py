@@ -15,7 +15,7 @@ from pegasus_jax.loading.opening import open_checkpoint
 from pegasus_jax.model.config import ModelConfig
 from pegasus_jax.runtime import paths
 from pegasus_jax.runtime.paths import as_path
-from pegasus_jax.training.optimizer import OptimizerConfig
+from pegasus_jax.training.config import OptimizerConfig
 from tests.interop import barts
 from tests.interop.foreign import (
     copy_without,

@@ -15,8 +15,8 @@ from pegasus_jax.checkpoints.arrays import abstract_trained, restore
 from pegasus_jax.errors import UserError
 from pegasus_jax.loading.opening import open_checkpoint
 from pegasus_jax.model.config import NO_LORA, ComputeConfig
-from pegasus_jax.training.optimizer import OptimizerConfig
-from pegasus_jax.training.step import StepConfig, abstract_state, initial_state, make_train_step
+from pegasus_jax.training.config import OptimizerConfig, StepConfig
+from pegasus_jax.training.step import abstract_state, initial_state, make_train_step
 from tests.inference.test_batch_job import decoder, die  # noqa: F401
 from tests.interop.foreign import random_ids, update_json, weights_at
 from tests.model.support import compile_quickly, mesh_of

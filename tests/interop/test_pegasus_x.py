@@ -16,7 +16,8 @@ from pegasus_jax.interop.transformers_weights import write_tensors
 from pegasus_jax.loading.opening import open_checkpoint
 from pegasus_jax.model.config import ComputeConfig
 from pegasus_jax.model.runtime import Runtime
-from pegasus_jax.training.step import StepConfig, loss_gradients
+from pegasus_jax.training.config import StepConfig
+from pegasus_jax.training.step import loss_gradients
 from tests.interop import barts
 from tests.interop.foreign import (
     SMALL,

@@ -12,7 +12,7 @@ import transformers
 from pegasus_jax import Summarizer
 from pegasus_jax.errors import RunError, UserError
 from pegasus_jax.loading.opening import open_checkpoint
-from pegasus_jax.training.optimizer import OptimizerConfig
+from pegasus_jax.training.config import OptimizerConfig
 from tests.interop import barts
 from tests.jobs import run_job
 from tests.texts import read_rows, write_rows

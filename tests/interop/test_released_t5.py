@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pegasus_jax import Summarizer
-from pegasus_jax.training.optimizer import OptimizerConfig
+from pegasus_jax.training.config import OptimizerConfig
 from tests.interop import barts
 from tests.interop.test_released_bart import ARTICLE, emails, released
 from tests.texts import read_rows

@@ -7,7 +7,8 @@ import numpy as np
 
 from pegasus_jax.model.config import ModelConfig
 from pegasus_jax.model.weights import abstract_weights
-from pegasus_jax.runtime.sharding import MeshConfig, make_mesh
+from pegasus_jax.runtime.hardware import MeshConfig
+from pegasus_jax.runtime.sharding import make_mesh
 
 # A prime vocabulary size: no mesh divides it.
 MODEL = ModelConfig(vocab_size=131, hidden_size=16, ffn_size=40, heads=4, logit_bias=True)

@@ -13,7 +13,8 @@ from pegasus_jax.model.config import ComputeConfig, ModelConfig
 from pegasus_jax.model.flops import training_flops
 from pegasus_jax.model.loss import on_shortest_rows
 from pegasus_jax.model.runtime import Runtime
-from pegasus_jax.training.step import StepConfig, loss_gradients
+from pegasus_jax.training.config import StepConfig
+from pegasus_jax.training.step import loss_gradients
 from tests.model.support import MODEL, assert_trees_close, mesh_of, random_weights, run
 from tests.model.test_flops import traced_flops
 

@@ -8,7 +8,8 @@ import pytest
 from pegasus_jax.model.config import ComputeConfig
 from pegasus_jax.model.flops import training_flops
 from pegasus_jax.model.runtime import Runtime
-from pegasus_jax.training.step import StepConfig, loss_gradients
+from pegasus_jax.training.config import StepConfig
+from pegasus_jax.training.step import loss_gradients
 from tests.model.support import MODEL, mesh_of, pack, random_examples, random_weights
 
 

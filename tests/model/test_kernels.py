@@ -16,7 +16,8 @@ from pegasus_jax.model.kernels.choice import attend, kernel_name
 from pegasus_jax.model.kernels.reference import SegmentMask
 from pegasus_jax.model.runtime import Runtime
 from pegasus_jax.runtime import hosts
-from pegasus_jax.training.step import StepConfig, loss_gradients
+from pegasus_jax.training.config import StepConfig
+from pegasus_jax.training.step import loss_gradients
 from tests.model.support import (
     MODEL,
     WIDE,

@@ -29,8 +29,8 @@ from pegasus_jax.model.runtime import Runtime
 from pegasus_jax.model.weights import abstract_weights, by_name, init_weights, nested
 from pegasus_jax.runtime.sharding import batch_sharding
 from pegasus_jax.tpu.estimates import read_program
-from pegasus_jax.training.optimizer import OptimizerConfig
-from pegasus_jax.training.step import StepConfig, abstract_state, loss_gradients, make_train_step
+from pegasus_jax.training.config import OptimizerConfig, StepConfig
+from pegasus_jax.training.step import abstract_state, loss_gradients, make_train_step
 from tests.interop.t5s import random_t5
 from tests.model.support import (
     assert_trees_close,

@@ -4,13 +4,14 @@ import jax
 import numpy as np
 import pytest
 
-from pegasus_jax.model.config import ComputeConfig
-from pegasus_jax.model.ranking import CalibrationConfig
+from pegasus_jax.model.config import CalibrationConfig, ComputeConfig
+from pegasus_jax.model.ranking import loss_of
 from pegasus_jax.model.runtime import Runtime
 from pegasus_jax.model.transformer import Transformer
 from pegasus_jax.model.weights import abstract_weights, shardings_of
 from pegasus_jax.runtime.sharding import batch_sharding
-from pegasus_jax.training.step import StepConfig, loss_gradients
+from pegasus_jax.training.config import StepConfig
+from pegasus_jax.training.step import loss_gradients
 from tests.model import reference
 from tests.model.support import (
     MODEL,
@@ -67,7 +68,7 @@ def numpy_terms(weights):
 def differentiator(shape=(1, 1, 1), microbatches=1, **compute):
     mesh = mesh_of(*shape)
     runtime = Runtime.resolve(ComputeConfig(**compute), mesh, packed=False)
-    settings = jax.random.key(0), StepConfig(0, SMOOTHING, microbatches), runtime, CONFIG.loss
+    settings = jax.random.key(0), StepConfig(0, SMOOTHING, microbatches), runtime, loss_of(CONFIG)
     return jax.jit(
         lambda *arrays: loss_gradients(MODEL, *arrays, *settings),
         in_shardings=(shardings_of(abstract_weights(MODEL, mesh)), batch_sharding(mesh)),

@@ -4,8 +4,8 @@ import pytest
 from jax.sharding import AxisType
 
 from pegasus_jax.errors import UserError
+from pegasus_jax.runtime.hardware import MeshConfig
 from pegasus_jax.runtime.sharding import (
-    MeshConfig,
     batch_sharding,
     make_mesh,
     mesh_shape,

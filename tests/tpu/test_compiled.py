@@ -15,8 +15,8 @@ from pegasus_jax.decoding.config import DecodingConfig
 from pegasus_jax.decoding.decode import Decoder, Sizes
 from pegasus_jax.decoding.settings import Settings
 from pegasus_jax.model.weights import abstract_weights, count_parameters
-from pegasus_jax.runtime.hardware import GENERATIONS
-from pegasus_jax.runtime.sharding import MeshConfig, batch_sharding, make_mesh
+from pegasus_jax.runtime.hardware import GENERATIONS, MeshConfig
+from pegasus_jax.runtime.sharding import batch_sharding, make_mesh
 from pegasus_jax.text.ids import PEGASUS_IDS
 from pegasus_jax.tpu import planning
 from pegasus_jax.tpu.estimates import StepEstimate, read_program

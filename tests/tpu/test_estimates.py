@@ -10,8 +10,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from pegasus_jax.model.kernels import splash
 from pegasus_jax.model.kernels.reference import SegmentMask
-from pegasus_jax.runtime.hardware import GENERATIONS
-from pegasus_jax.runtime.sharding import MeshConfig, batch_sharding, make_mesh
+from pegasus_jax.runtime.hardware import GENERATIONS, MeshConfig
+from pegasus_jax.runtime.sharding import batch_sharding, make_mesh
 from pegasus_jax.tpu.estimates import Array, KernelCall, Program, StepEstimate, read_program
 
 V5E = GENERATIONS["v5e"]

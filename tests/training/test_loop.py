@@ -11,7 +11,8 @@ import pytest
 
 from pegasus_jax.data.stream.prefetch import Prefetcher
 from pegasus_jax.runtime import stop
-from pegasus_jax.runtime.sharding import MeshConfig, make_mesh
+from pegasus_jax.runtime.hardware import MeshConfig
+from pegasus_jax.runtime.sharding import make_mesh
 from pegasus_jax.training import loop
 from pegasus_jax.training.progress import Heartbeat
 

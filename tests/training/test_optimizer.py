@@ -10,12 +10,8 @@ from pegasus_jax import register_optimizer
 from pegasus_jax.errors import UserError
 from pegasus_jax.model.config import NO_LORA, LoraConfig
 from pegasus_jax.model.weights import by_name
-from pegasus_jax.training.optimizer import (
-    OptimizerConfig,
-    apply_gradients,
-    initial_moments,
-    learning_rate,
-)
+from pegasus_jax.training.config import OptimizerConfig
+from pegasus_jax.training.optimizer import apply_gradients, initial_moments, learning_rate
 from pegasus_jax.training.step import abstract_state, check_trainable, count_trained
 from tests.model.support import MODEL, assert_trees_close, compile_quickly, mesh_of, random_weights
 

@@ -12,9 +12,8 @@ from pegasus_jax.model.loss import summed_losses
 from pegasus_jax.model.runtime import Runtime
 from pegasus_jax.model.weights import bind
 from pegasus_jax.runtime.sharding import batch_sharding
-from pegasus_jax.training.optimizer import OptimizerConfig
+from pegasus_jax.training.config import OptimizerConfig, StepConfig
 from pegasus_jax.training.step import (
-    StepConfig,
     abstract_state,
     check_batch_size,
     initial_state,

@@ -11,14 +11,8 @@ from pegasus_jax.model.config import ComputeConfig
 from pegasus_jax.model.runtime import Runtime
 from pegasus_jax.model.weights import abstract_weights, shardings_of
 from pegasus_jax.runtime.sharding import batch_sharding
-from pegasus_jax.training.optimizer import OptimizerConfig
-from pegasus_jax.training.step import (
-    StepConfig,
-    abstract_state,
-    initial_state,
-    loss_gradients,
-    make_train_step,
-)
+from pegasus_jax.training.config import OptimizerConfig, StepConfig
+from pegasus_jax.training.step import abstract_state, initial_state, loss_gradients, make_train_step
 from tests.model import reference
 from tests.model.support import (
     MODEL,

@@ -12,7 +12,7 @@ from typing import Any
 
 import seqio
 
-from pegasus_jax.data.config import DataConfig
+from pegasus_jax.data.config import DataConfig, module_file
 from pegasus_jax.data.packing import Layout
 from pegasus_jax.data.seqio.bound import BoundTask, TaskSettings
 from pegasus_jax.data.seqio.replaying import ReplayingTask
@@ -47,8 +47,7 @@ def import_tasks(modules: Iterable[str]) -> None:
 
 
 def _import_file(module: str) -> None:
-    file = paths.as_path(module)
-    require(paths.exists(file), f"The module {module} does not exist. Check the path in --module.")
+    file = module_file(module)
     if not paths.is_remote(file):
         if str(file.parent) not in sys.path:
             sys.path.append(str(file.parent))  # Last, so that its neighbours hide no library.

@@ -18,7 +18,8 @@ from pegasus_jax.model.kernels import choice
 from pegasus_jax.model.kernels.reference import SegmentMask
 from pegasus_jax.model.runtime import Runtime
 from pegasus_jax.runtime import hosts
-from pegasus_jax.runtime.sharding import MeshConfig, make_mesh
+from pegasus_jax.runtime.hardware import MeshConfig
+from pegasus_jax.runtime.sharding import make_mesh
 
 _TOLERANCE = 0.03  # Of the relative error. Rounding to bfloat16 gives under 0.01.
 

@@ -78,7 +78,9 @@ def _as_rules(examined: Any, wanted: jax.Array, last: Any, tags_BS: jax.Array) -
     """As `Rule` in native.c. The queries that fill a last block see nothing."""
     rows, count = len(tags_BS), wanted.shape[-1]
     parts = [jnp.broadcast_to(x, (rows, count)).astype(jnp.int32) for x in (examined, wanted, last)]
-    filled = jnp.pad(jnp.stack(parts), [(0, 0), (0, 0), (0, -count % WIDEST_BLOCK)], constant_values=-1)
+    filled = jnp.pad(
+        jnp.stack(parts), [(0, 0), (0, 0), (0, -count % WIDEST_BLOCK)], constant_values=-1
+    )
     rules = filled.reshape(3, rows, -1, WIDEST_BLOCK).transpose(1, 2, 0, 3)
     return rules, tags_BS.astype(jnp.int32)
 
@@ -88,7 +90,8 @@ def _call(results: int, arrays: Any, mask: Arrays, *last: jax.Array) -> Any:
     (rows, count, heads, width), (masks, slots) = queries_BTHK.shape, tags_GS.shape
     # C would read past the end of anything else.
     assert keys_BSHK.shape == values_BSHK.shape == (rows, slots, heads, width)
-    assert rules.shape[1] * WIDEST_BLOCK >= count and rows % masks == 0
+    assert rules.shape[1] * WIDEST_BLOCK >= count
+    assert rows % masks == 0
     assert all(x.dtype == jnp.float32 for x in (*arrays, *last))
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays[:results]]
     call = jax.ffi.ffi_call(f"{_NAME}_{width}", shapes, vmap_method="sequential")
