@@ -81,7 +81,7 @@ setup(
         "rich>=13",
         "rouge-score>=0.1.2",
         "sacrebleu>=2.4",
-        "safetensors>=0.5",
+        "safetensors>=0.6",
         "scipy>=1.15",
         "sentencepiece>=0.2.2,!=0.2.3",  # 0.2.3 needs protobuf 7, and Beam holds it at 6.
         "sentencex==1.0.32",  # Another version could change a stored run's examples.

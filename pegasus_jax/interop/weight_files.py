@@ -3,6 +3,7 @@
 import collections
 import functools
 import io
+import math
 import pickle
 import struct
 import zipfile
@@ -18,7 +19,6 @@ from pegasus_jax.interop.folders import Folder
 from pegasus_jax.interop.foreign_model import Shape, StoredTensor
 
 SAFETENSORS_FILE, _PYTORCH_FILE = "model.safetensors", "pytorch_model.bin"
-_FLOATS = ("F16", "BF16", "F32", "F64")  # NumPy knows BF16 once JAX is imported.
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # The first pickle of a file from before PyTorch 1.6.
 _DTYPES: dict[str, np.dtype] = {
     "FloatStorage": np.dtype("<f4"),
@@ -26,6 +26,7 @@ _DTYPES: dict[str, np.dtype] = {
     "BFloat16Storage": np.dtype(jnp.bfloat16),
     "DoubleStorage": np.dtype("<f8"),
 }
+_FLOATS = dict(zip(("F32", "F16", "BF16", "F64"), _DTYPES.values(), strict=True))
 _ZIP_HEADER = struct.Struct("<26xHH")  # Ends with the lengths of the name and of the extra field.
 
 Extents = dict[str, tuple[int, int]]  # Where each storage starts in the file, and its bytes.
@@ -61,26 +62,25 @@ def _shards(folder: Folder, index_file: str) -> list[str]:
 
 
 def read_safetensors(file: Path) -> dict[str, StoredTensor]:
-    def read(name: str) -> np.ndarray:
-        # Opened each time: while it is open, the pages that were read count as this process's.
-        with safetensors.safe_open(file, "numpy") as content:
-            return content.get_tensor(name)
-
+    """The library checks the file. It would copy each tensor, so they are mapped instead."""
     try:
         with safetensors.safe_open(file, "numpy") as content:
-            headers = {name: content.get_slice(name) for name in content.keys()}  # noqa: SIM118
+            headers = {name: content.get_slice(name) for name in content.offset_keys()}
     except safetensors.SafetensorError as error:
         raise UserError(f"{file.name} is damaged: {error}. Copy it again.") from error
-    for name, header in headers.items():
+    tensors, end = {}, file.stat().st_size
+    for name, header in reversed(headers.items()):  # The format allows no gaps.
         require(
             header.get_dtype() in _FLOATS,
             f"{name} has the type {header.get_dtype()}, and only {', '.join(_FLOATS)} are read. "
             "Use the model from before it was quantized.",
         )
-    return {
-        name: StoredTensor(tuple(header.get_shape()), functools.partial(read, name))
-        for name, header in headers.items()
-    }
+        shape, dtype = tuple(header.get_shape()), _FLOATS[header.get_dtype()]
+        end -= math.prod(shape) * dtype.itemsize
+        # Mapped each time: meanwhile, the pages that were read count as this process's.
+        read = functools.partial(np.memmap, file, dtype, "r", end, shape)
+        tensors[name] = StoredTensor(shape, read)
+    return dict(sorted(tensors.items()))
 
 
 class _View(NamedTuple):
