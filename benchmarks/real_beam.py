@@ -70,11 +70,14 @@ def convert(folder: Path) -> None:
     export_for_ctranslate2(NAME, paths.Path(folder), "float32")
 
 
+def articles_file() -> Path:
+    return Path(os.environ.get("PEGASUS_TEST_DATA", ""), "scored/bart_cnndm_50.jsonl.gz")
+
+
 def compare(batch_sizes: Sequence[int] = ()) -> float | None:
-    file = Path(os.environ.get("PEGASUS_TEST_DATA", ""), "scored/bart_cnndm_50.jsonl.gz")
     with tempfile.TemporaryDirectory() as name:
         try:
-            documents = read_texts(file, "document")
+            documents = read_texts(articles_file(), "document")
             turns.apart(convert, folder := Path(name))
         except (RunError, UserError) as error:
             print(f"\nBeam search on real work is left out. {error}")

@@ -45,7 +45,9 @@ class Model:
         self._source, self._mesh = open_on_all_hosts(checkpoint), make_mesh(MeshConfig())
         self._about = self._source.about
         self._documents: set[int] = set()  # The fingerprints of those in its batches.
-        self._runtime = Runtime.resolve(ComputeConfig(), self._mesh)
+        # The CPU's own kernel has only first derivatives, and a user's loop may take others.
+        compute = ComputeConfig(attention="reference" if jax.default_backend() == "cpu" else "auto")
+        self._runtime = Runtime.resolve(compute, self._mesh)
         # For batches of the user's own, whose lengths are not known.
         check_kernels(self._about.model, ComputeConfig(), SHORTEST_INPUT_ROW, SHORTEST_INPUT_ROW)
 

@@ -41,7 +41,7 @@ def set_up() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Its banner ignores the log level.
     warnings.simplefilter("ignore")
-    for name in ("absl", "asyncio", "gcsfs", "tensorflow"):
+    for name in ("absl", "asyncio", "gcsfs", "tensorflow", "root"):  # Gin logs to the root.
         logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.CRITICAL)
     sys.unraisablehook = _report_unraisable
 

@@ -1,6 +1,6 @@
 """Refuses a flag's missing local path before the libraries load, which takes seconds.
 
-It says what the command itself would, and passes over whatever only that can judge.
+It passes over whatever only the command can judge.
 """
 
 import glob
@@ -10,6 +10,7 @@ from typing import Any
 
 from pegasus_jax.api.keywords import Options
 from pegasus_jax.data.config import HUB_PREFIX, TFDS_PREFIX, module_file
+from pegasus_jax.data.readers.hub import refuse_a_bare_name
 from pegasus_jax.interop.folders import is_hub_name, require_some_checkpoint
 from pegasus_jax.runtime import paths
 from pegasus_jax.store.guard import require_folder
@@ -22,12 +23,18 @@ _CHECKPOINTS = "checkpoint", "Training.init_from", "path", "paths", "source", "c
 
 
 def refuse_missing_paths(options: Options) -> None:
-    given = vars(options)
+    bindings = [*vars(options).get("gin_bindings", ()), *options.gin_overrides]
+    overridden = {binding.partition("=")[0].strip() for binding in bindings}
+    given = {name: value for name, value in vars(options).items() if name not in overridden}
     if given.get("workdir") and not paths.is_remote(options.workdir):
         require_folder(paths.as_path(options.workdir), "--workdir")
     references = ["references"] * isinstance(given.get("references"), list)
     for name in _missing(given, *_DATA, *references):
-        if name != "-" and "=" not in name and not name.startswith((TFDS_PREFIX, HUB_PREFIX)):
+        # Standard input, a rated system's NAME=PATH, or a data set.
+        is_no_path = name == "-" or "=" in name or name.startswith((TFDS_PREFIX, HUB_PREFIX))
+        if not is_no_path and not any(glob.iglob(str(paths.as_path(name)), recursive=True)):
+            if name in (given.get("Data.files") or ()):
+                refuse_a_bare_name(name)
             paths.find(name)
     for name in _missing(given, *_MODULES):
         if name.endswith(".py"):

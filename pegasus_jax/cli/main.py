@@ -148,7 +148,6 @@ def run() -> None:
         watchdog.daemon = True
         watchdog.start()
     if status not in (EXIT_FAILED, EXIT_INTERRUPTED):
-        gc.freeze()  # Or leaving would collect every module's objects.
         sys.exit(status)
     # An orderly exit waits for the other hosts and for saves, which after a failure may never come.
     sys.stdout.flush()

@@ -55,7 +55,7 @@ class BatchDecoder:
         for length in sorted({min(SHORTEST_INPUT_ROW, input_length), input_length}):
             check_kernels(model, compute, length, 0, packed=False, trains=False)
         self._decoder = Decoder(model, compute, mesh, ids)
-        self.lay_out = self._decoder.lay_out
+        self.lay_out, self.keeps_values = self._decoder.lay_out, self._decoder.keeps_values
         self._mesh, self._shards, self._input_length = mesh, row_shards(mesh), input_length
         self.rows = -(-batch_size // self._shards) * self._shards
         self.rows_in_use = self._shards

@@ -80,6 +80,8 @@ class Decoder:
     ) -> None:
         self._model, self._ids = model, ids
         self._runtime = Runtime.resolve(compute, mesh, packed=False)
+        # Otherwise `lay_out` gathers or narrows the weights.
+        self.keeps_values = mesh.size == 1 and self._runtime.dtype == jnp.float32
         self.resized = jax.jit(self._resized, static_argnums=1)
         self.narrowed = jax.jit(self._narrowed)
         self.encode = jax.jit(self._encode)
@@ -91,23 +93,20 @@ class Decoder:
         self._gathered = jax.jit(lambda weights: gather_matrices(weights, axes, mesh, dtype))
 
     def lay_out(self, weights: Weights, *, consume: bool = False) -> LaidOut:
-        """To `consume` frees each stacked weight as it is split, so none is ever held twice."""
-        # On one device and in fp32, this would only make a copy.
-        if self._runtime.mesh.size > 1 or self._runtime.dtype != jnp.float32:
-            weights, consume = self._gathered(weights), False
-        model, turns = bind(self._model, weights), few_rows.applies(self._runtime)
+        """To `consume` frees each of the decoder's stacked weights once it is split."""
+        model = bind(self._model, weights if self.keeps_values else self._gathered(weights))
+        if few_rows.applies(self._runtime):
+            few_rows.put_weights_first(model.decoder.layers)
         named, structure = jax.tree.flatten_with_path(model.decoder.layers)
         del model.decoder.layers
         columns = []
         for path, stacked in named:
-            columns.append(_split(stacked, turns and "kernel" in jax.tree_util.keystr(path)))
+            columns.append(_split(stacked, few_rows.TRANSPOSED in jax.tree_util.keystr(path)))
             if consume:
                 jax.block_until_ready(columns[-1])
                 stacked.delete()
-        layers = [jax.tree.unflatten(structure, row) for row in zip(*columns, strict=True)]
-        for layer in layers if turns else ():
-            few_rows.put_weights_first(layer)
-        return LaidOut(model, layers)
+        rows = zip(*columns, strict=True)
+        return LaidOut(model, [jax.tree.unflatten(structure, row) for row in rows])
 
     def _resized(self, pool: Pool | None, sizes: Sizes, settings: Settings) -> Pool:
         """Cuts or pads the documents and the caches. From None, it makes an empty pool."""

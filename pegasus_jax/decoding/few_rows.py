@@ -11,6 +11,7 @@ from flax import nnx
 from pegasus_jax.model.parts.projections import Dense
 from pegasus_jax.model.runtime import Runtime
 
+TRANSPOSED = "kernel_OI"
 _keep_layout = jax.lax.optimization_barrier  # Or the compiler would undo the transposes.
 
 
@@ -36,7 +37,7 @@ class _WeightsFirst(nnx.Module):
 
 
 def put_weights_first(layer: nnx.Module) -> None:
-    """Replaces each of the layer's projections, whose kernels must be transposed already."""
+    """Replaces each projection. The caller transposes the weights that are named `TRANSPOSED`."""
     for _, block in list(nnx.iter_children(layer)):
         for name, part in list(nnx.iter_children(block)):
             if isinstance(part, Dense):

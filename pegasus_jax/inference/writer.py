@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import itertools
 import logging
+import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from jax.experimental import multihost_utils
 from pegasus_jax.checkpoints.checkpoint import Checkpoint
 from pegasus_jax.decoding.batches import BatchDecoder, Decoded
 from pegasus_jax.decoding.config import DecodingConfig, is_whole
+from pegasus_jax.decoding.decode import LaidOut
 from pegasus_jax.decoding.likelihood import BatchScorer, Pair
 from pegasus_jax.decoding.settings import Settings, check_decoding
 from pegasus_jax.errors import RunError, require
@@ -118,7 +120,9 @@ class Writer:
         self._scorer = BatchScorer(about.model, compute, devices, batch_size)
         self.longest_summary = about.model.within_positions(MAX_LENGTH)
         self.rows = self._decoder.rows  # The documents in a full batch.
-        self._weights = self._decoder.lay_out(load_weights(source, devices), consume=True)
+        self._weights: Any = load_weights(source, devices)  # What scoring reads.
+        self._for_decoding: LaidOut | None = None
+        self._using_weights = threading.Lock()
 
     def go_on_from(self, earlier: Callable[[], Origin | None]) -> None:
         """Sets the `rules` for a job's Origin. The first host asks for that of its saved rows."""
@@ -147,7 +151,8 @@ class Writer:
         return self.stream_ids(in_groups(encoded, self.rows), settings=settings)
 
     def log_likelihood_ids(self, pairs: Sequence[Pair]) -> list[float]:
-        return self._scorer(self._weights, pairs)
+        with self._using_weights:
+            return self._scorer(self._weights, pairs)
 
     def document_ids(self, document: Document, name: str = "The document") -> Input:
         require_document(document, name)
@@ -166,7 +171,7 @@ class Writer:
             for group in _from_first_host(groups, self.input_length):
                 inputs = [one.ids[:0] if one.is_empty else one.ids for one in group]
                 found: dict[int, Decoded] = {}
-                for batch in self._decoder(self._weights, inputs, settings):
+                for batch in self._decoder(self._laid_out(), inputs, settings):
                     found |= batch
                     after_batch(len(batch))
                 for at, one in enumerate(group):
@@ -205,6 +210,15 @@ class Writer:
                     "which are shorter. A --min-length holds for all.",
                     *(settings.min_length, short, total),
                 )
+
+    def _laid_out(self) -> LaidOut:
+        """Where scoring can read these too, they take the place of the stacked weights."""
+        with self._using_weights:
+            if self._for_decoding is None:
+                replaces = self._decoder.keeps_values
+                self._for_decoding = self._decoder.lay_out(self._weights, consume=replaces)
+                self._weights = self._for_decoding if replaces else self._weights
+            return self._for_decoding
 
     def settings(self, decoding: DecodingConfig, n_best: int, *, gives_way: bool) -> Settings:
         check_decoding(decoding, self._model, self.vocabulary.ids)

@@ -17,6 +17,7 @@ import safetensors
 from pegasus_jax.errors import UserError, require
 from pegasus_jax.interop.folders import Folder
 from pegasus_jax.interop.foreign_model import Shape, StoredTensor
+from pegasus_jax.runtime import paths
 
 SAFETENSORS_FILE, _PYTORCH_FILE = "model.safetensors", "pytorch_model.bin"
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # The first pickle of a file from before PyTorch 1.6.
@@ -63,12 +64,20 @@ def _shards(folder: Folder, index_file: str) -> list[str]:
 
 def read_safetensors(file: Path) -> dict[str, StoredTensor]:
     """The library checks the file. It would copy each tensor, so they are mapped instead."""
+    opened = paths.revision(paths.Path(file))
+
+    def read(dtype: np.dtype, start: int, shape: Shape) -> np.ndarray:
+        is_same = paths.revision(paths.Path(file)) == opened
+        require(is_same, f"{file.name} changed while it was read. Run the command again.")
+        # Mapped each time, since its pages count as this process's for as long as it is.
+        return np.memmap(file, dtype, "r", start, shape)
+
     try:
         with safetensors.safe_open(file, "numpy") as content:
             headers = {name: content.get_slice(name) for name in content.offset_keys()}
     except safetensors.SafetensorError as error:
         raise UserError(f"{file.name} is damaged: {error}. Copy it again.") from error
-    tensors, end = {}, file.stat().st_size
+    tensors, (end, _) = {}, opened
     for name, header in reversed(headers.items()):  # The format allows no gaps.
         require(
             header.get_dtype() in _FLOATS,
@@ -77,9 +86,7 @@ def read_safetensors(file: Path) -> dict[str, StoredTensor]:
         )
         shape, dtype = tuple(header.get_shape()), _FLOATS[header.get_dtype()]
         end -= math.prod(shape) * dtype.itemsize
-        # Mapped each time: meanwhile, the pages that were read count as this process's.
-        read = functools.partial(np.memmap, file, dtype, "r", end, shape)
-        tensors[name] = StoredTensor(shape, read)
+        tensors[name] = StoredTensor(shape, functools.partial(read, dtype, end, shape))
     return dict(sorted(tensors.items()))
 
 

@@ -45,6 +45,8 @@ JOURNAL = Path(".out.jsonl.job/rows.jsonl")
 class Copier:
     """Writes a document's first ids. Its score gives away its companions, as rounding can."""
 
+    keeps_values = False
+
     def __init__(self):
         self.rows, self.seen, self.before_group = 2, 0, lambda: None
 

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from pegasus_jax import Model, Summarizer, UserError
+from pegasus_jax.inference import writer
+from pegasus_jax.loading.weights import one_device
 from tests.interop.barts import load
 from tests.interop.peers import transformers_logits
 from tests.texts import documents, pairs, write_rows
@@ -36,6 +38,19 @@ def test_barts_log_likelihoods_are_those_of_transformers(bart, summarizer, caplo
     )
     assert "1 of 12 documents were cut" in caplog.text
     assert summarizer.log_likelihood([], []) == []
+
+
+def test_summarizing_frees_the_stacked_weights_and_changes_no_log_likelihood(bart, monkeypatch):
+    def bytes_held():
+        return sum(each.nbytes for each in jax.live_arrays())
+
+    monkeypatch.setattr(writer, "make_mesh", lambda _: one_device())
+    summarizer = Summarizer(bart, max_length=4, min_length=0)
+    expected, before = summarizer.log_likelihood(DOCUMENTS[:2], SUMMARIES[:2]), bytes_held()
+    summarizer.summarize(DOCUMENTS[:1])
+    assert bytes_held() < before + 1000
+    found = summarizer.log_likelihood(DOCUMENTS[:2], SUMMARIES[:2])
+    assert found == pytest.approx(expected, rel=2e-6)
 
 
 @pytest.mark.parametrize(

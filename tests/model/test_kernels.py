@@ -50,6 +50,28 @@ def by_hand(queries, keys, values, visible, d_read):
     return weights @ values, d_scores @ keys, d_keys, d_values
 
 
+def assert_as_by_hand(runtime, own, other, causal, sizes, tolerance, dtype="float32"):
+    rng, (heads, width) = np.random.default_rng(1), sizes
+    length, source_length = own.shape[1], other.shape[1]
+    queries, keys, values, d_read = (
+        rng.normal(size=(4, heads, size, width)).astype(jnp.dtype(dtype))
+        for size in (length, source_length, source_length, length)
+    )
+    real = (own != 0)[:, None, :, None]  # What padding reads is arbitrary.
+    d_read = d_read * real
+
+    def results(own, other, d_read, *arguments):
+        read = functools.partial(attend, mask=SegmentMask(own, other, causal), runtime=runtime)
+        output, pull_back = jax.vjp(read, *arguments)
+        return tuple(x.astype(jnp.float32) for x in (output * real, *pull_back(d_read)))
+
+    visible = own[:, :, None] == other[:, None, :]
+    visible = visible & np.tri(length, dtype=bool) if causal else visible
+    output, *gradients = by_hand(queries, keys, values, visible, d_read.astype(np.float64))
+    expected = output * real, *gradients
+    assert_trees_close(run(results, own, other, d_read, queries, keys, values), expected, tolerance)
+
+
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize(
     ("length", "source_length", "causal", "mesh", "dtype", "tolerance"),
@@ -66,24 +88,40 @@ def test_outputs_and_gradients_match_the_definition(
     rng = np.random.default_rng(0)
     own = segments(length, rng)
     other = own if length == source_length else segments(source_length, rng)
-    queries, keys, values, d_read = (
-        rng.normal(size=(4, 2, size, 8)).astype(jnp.dtype(dtype))
-        for size in (length, source_length, source_length, length)
-    )
     runtime = Runtime.resolve(ComputeConfig(attention=kernel), mesh_of(*mesh))
-    real = (own != 0)[:, None, :, None]  # What padding reads is arbitrary.
-    d_read = d_read * real
+    assert_as_by_hand(runtime, own, other, causal, (2, 8), tolerance, dtype)
 
-    def results(own, other, d_read, *arguments):
-        read = functools.partial(attend, mask=SegmentMask(own, other, causal), runtime=runtime)
-        output, pull_back = jax.vjp(read, *arguments)
-        return tuple(x.astype(jnp.float32) for x in (output * real, *pull_back(d_read)))
 
-    visible = own[:, :, None] == other[:, None, :]
-    visible = visible & np.tri(length, dtype=bool) if causal else visible
-    output, *gradients = by_hand(queries, keys, values, visible, d_read.astype(np.float64))
-    expected = output * real, *gradients
-    assert_trees_close(run(results, own, other, d_read, queries, keys, values), expected, tolerance)
+@pytest.mark.parametrize("platform", ["tpu", "gpu"])
+@pytest.mark.parametrize(
+    ("length", "source_length", "causal"), [(64, 64, True), (48, 77, False), (31, 40, False)]
+)
+def test_plain_attention_in_blocks_matches_the_definition(
+    monkeypatch, platform, length, source_length, causal
+):
+    monkeypatch.setattr(plain, "LONGEST_BLOCK", 8)
+    monkeypatch.setattr(plain, "SCORES_AT_ONCE", 1 if causal else 2 * 2 * 8 * source_length)
+    rng = np.random.default_rng(0)
+    own = segments(length, rng)
+    other = own if length == source_length else segments(source_length, rng)
+    runtime = Runtime.resolve(ComputeConfig(attention="plain"), mesh_of())
+    runtime = dataclasses.replace(runtime, platform=platform)
+    assert_as_by_hand(runtime, own, other, causal, (2, 8), 1e-5)
+
+
+def test_plain_attention_skips_what_a_block_does_not_see():
+    """The second example holds NaN, which even a weight of 0 would spread."""
+    own = np.repeat([[1, 2]], plain.LONGEST_BLOCK, axis=1)
+    x = np.random.default_rng(0).normal(size=(1, 1, own.size, 8)).astype(np.float32)
+
+    def results(keys):
+        read = functools.partial(plain.attend, mask=SegmentMask(own, own), for_cublas=False)
+        output, pull_back = jax.vjp(read, x, keys, keys)
+        return jnp.stack([output, *pull_back(x)])[:, 0, 0]
+
+    sound, found = run(results, x), run(results, np.where(own[..., None] == 1, x, np.nan))
+    np.testing.assert_array_equal(found[:, own[0] == 1], sound[:, own[0] == 1])
+    assert np.isnan(found[:, own[0] == 2]).all()
 
 
 @functools.cache
@@ -139,7 +177,7 @@ def test_what_is_arranged_otherwise_for_a_gpu_gives_the_same_gradients():
 )
 def test_the_kernel_follows_the_meshs_devices(platform, capability, dtype, lengths, expected):
     device = SimpleNamespace(platform=platform, compute_capability=capability)
-    mesh = SimpleNamespace(devices=np.array([device]))
+    mesh = SimpleNamespace(devices=np.array([device]), size=1)
     runtime = Runtime.resolve(ComputeConfig(dtype=dtype), mesh)
     assert kernel_name(runtime, 64, *lengths) == expected
 

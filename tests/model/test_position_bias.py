@@ -93,6 +93,7 @@ def test_packed_rows_have_the_gradients_of_single_examples(
     monkeypatch, attention, remat, mesh, microbatches, platform
 ):
     monkeypatch.setattr(plain, "SCORES_AT_ONCE", 1)  # A row at a time.
+    monkeypatch.setattr(plain, "LONGEST_BLOCK", 5)  # The decoder's rows are three blocks.
     model, weights, expected = in_pytorch()
     runtime = Runtime.resolve(ComputeConfig("float32", attention, remat), mesh_of(*mesh))
     runtime = dataclasses.replace(runtime, platform=platform)

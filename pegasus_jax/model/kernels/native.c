@@ -72,7 +72,7 @@ INLINE Vector either(Whole is_first, Vector first, Vector second) {
   return (Vector)((is_first & (Whole)first) | (~is_first & (Whole)second));
 }
 
-// Of numbers up to 0, as a power of two times a Taylor series. What no sum would notice becomes 0.
+// exp(x) for x up to 0, as a power of two times a Taylor series. Below -60 it gives 0.
 INLINE Vector exponential(Vector x) {
   const float rounder = 0x1.8p23f;  // Adding it leaves the nearest whole number in the low bits.
   Vector shifted = x * 1.44269504f + rounder, power = shifted - rounder, series = {0};
@@ -92,7 +92,7 @@ INLINE void add_product(int vectors, int64_t height, int64_t depth, const float*
     const float* rows[8];
     for (int r = 0; r < tile; r++) rows[r] = a + least(top + r, height - 1) * a_down;
     for (int64_t i = 0; i < depth; i++) {
-      // With few queries, it would wait for memory.
+      // With few queries, memory is slower than the arithmetic, so fetch ahead.
       if (vectors == 1) __builtin_prefetch((void*)(soon += tile * sizeof(float)));
       for (int r = 0; r < tile; r++)
         for (int v = 0; v < vectors; v++)
@@ -222,7 +222,7 @@ static void do_head(const Job* job, int64_t number, float* room) {
   const int64_t place = head.row * slots * down + head.index * WIDTH;
   if (job->heads == 1) {
     head.keys = job->keys + place, head.values = job->values + place;
-  } else {  // Or they would all compete for a few sets of the cache.
+  } else {  // Where they lie, far apart, a head's keys compete for a few sets of the cache.
     copy_rows(slots, job->keys + place, down, room, WIDTH);
     copy_rows(slots, job->values + place, down, room + size, WIDTH);
   }

@@ -104,16 +104,16 @@ def is_loaded(width: int) -> bool:
     if width % WIDEST_BLOCK:
         return False
     try:
-        library = ctypes.CDLL(str(built(width)))
-    except (OSError, subprocess.CalledProcessError) as error:
-        cause = error if isinstance(error, OSError) else error.stderr.strip()[-300:]
-        log.info("Attention is a little slower, since its C kernel cannot be compiled: %s", cause)
+        function = ctypes.CDLL(str(_built(width)))[_NAME]
+    except (OSError, AttributeError, subprocess.CalledProcessError) as error:
+        cause = getattr(error, "stderr", "").strip()[-300:] or error
+        log.info("Attention goes without its C kernel, and so is a little slower: %s", cause)
         return False
-    jax.ffi.register_ffi_target(f"{_NAME}_{width}", jax.ffi.pycapsule(library[_NAME]))
+    jax.ffi.register_ffi_target(f"{_NAME}_{width}", jax.ffi.pycapsule(function))
     return True
 
 
-def built(width: int) -> Path:
+def _built(width: int) -> Path:
     compiler = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, f"-DWIDTH={width}"]
     compiler += ["-I", jax.ffi.include_dir(), str(_SOURCE)]
     run = functools.partial(subprocess.run, check=True, capture_output=True, errors="replace")
@@ -124,5 +124,7 @@ def built(width: int) -> Path:
         library.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=library.parent) as folder:
             run([*compiler, "-shared", "-o", f"{folder}/new.so"])
+            with open(f"{folder}/new.so", "rb") as file:
+                os.fsync(file)  # Loading half a library would kill every later process.
             os.replace(f"{folder}/new.so", library)
     return library

@@ -144,7 +144,7 @@ def _by_rows(
         function = functools.partial(_by_blocks, function, block, runs)
 
     def pinned(arrays: Any) -> Any:
-        """Or the compiler would turn the whole arrays after all."""
+        """Fixes the layout, or the compiler would turn the whole arrays after all."""
         in_order = functools.partial(with_layout_constraint, layouts=Layout((0, 1, 2, 3)))
         return _for_heads(in_order, arrays) if for_cublas else arrays
 
