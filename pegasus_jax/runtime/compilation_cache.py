@@ -3,18 +3,14 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from pegasus_jax.runtime import paths
+from pegasus_jax.runtime.home import users_cache
 
 _LEAST_SECONDS = "jax_persistent_cache_min_compile_time_secs"
-
-
-def users_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pegasus-jax")
 
 
 def keep_compiled_programs(workdir: paths.Path | None = None) -> None:

@@ -89,7 +89,8 @@ def test_vocab_replaces_only_its_own_and_says_so_before_it_reads(
 ):
     (out := tmp_path / "spiece.model").write_bytes(vocab_file.read_bytes())
     put_in_the_way(out, kind)
-    arguments = ["vocab", "--data", tmp_path / "absent.jsonl", "--out", out, "--overwrite"]
+    (tmp_path / "broken.jsonl").write_text("{")
+    arguments = ["vocab", "--data", tmp_path / "broken.jsonl", "--out", out, "--overwrite"]
     assert_refused(command, tmp_path, out, *arguments)
 
 
@@ -117,7 +118,8 @@ def test_vocab_spares_its_corpus_and_a_vocabulary_trained_elsewhere(command, tmp
 def test_conversions_name_what_is_in_the_way_before_they_load(
     command, tmp_path, name, obstacle, kind, out
 ):
-    source = ["--checkpoint"] * (name == "export") + [tmp_path / "absent"]
+    (tmp_path / "no model").mkdir()
+    source = ["--checkpoint"] * (name == "export") + [tmp_path / "no model"]
     obstacle = put_in_the_way(tmp_path / obstacle, kind)
     obstacle.with_name(f".mine-{obstacle.name}").unlink()
     assert_refused(command, tmp_path, obstacle, name, *source, "--out", tmp_path / out)

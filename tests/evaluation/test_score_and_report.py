@@ -234,7 +234,8 @@ def test_users_text_stays_text_and_the_page_asks_for_nothing(command, tmp_path):
 )
 def test_a_report_replaces_only_a_report_and_says_so_first(command, tmp_path, kind, below):
     (file := tmp_path / "page").write_text('<meta name="generator" content="pegasus-jax">')
-    arguments = ["score", tmp_path / "absent.jsonl", "--report", file / below]
+    (tmp_path / "broken.jsonl").write_text("{")
+    arguments = ["score", tmp_path / "broken.jsonl", "--report", file / below]
     assert_refused(command, tmp_path, put_in_the_way(file, kind), *arguments)
 
 

@@ -300,6 +300,7 @@ def test_what_decoding_cannot_follow_is_refused_only_there(
 ):
     folder, cause = bart(**{key: value}), f"sets {key} to {value!r}"
     monkeypatch.setattr(writer, "load_weights", None)
+    (tmp_path / "unread.jsonl").write_text("{")
     before = {*tmp_path.iterdir(), tmp_path / "texts.jsonl"}
     assert cause in summarize(folder, "--out", "out.jsonl", status=2).err
     evaluate = "evaluate", "--checkpoint", folder, "--data", "unread.jsonl", "--out", "scores"

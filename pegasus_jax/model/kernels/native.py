@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from pegasus_jax.model.kernels.reference import ATTENTION_OUTPUT, SegmentMask
-from pegasus_jax.runtime.compilation_cache import users_cache
+from pegasus_jax.runtime.home import users_cache
 
 log = logging.getLogger(__name__)
 
