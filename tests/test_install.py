@@ -59,12 +59,12 @@ def test_make_installs_no_extra_that_the_target_does_not_need(target, extras):
     ("extra", "missing", "arguments"),
     [
         ("plan", "libtpu", ["plan", "--tpu", "v5e-16"]),
-        ("beam", "apache_beam", ["prepare", "--data", "a", "--out", "b"]),
-        ("beam", "apache_beam", ["overlap", "--data", "a", "--corpus", "b"]),
+        ("beam", "apache_beam", ["prepare", "--data", __file__, "--out", "b"]),
+        ("beam", "apache_beam", ["overlap", "--data", __file__, "--corpus", __file__]),
         (
             "dataflow",
             "apache_beam.runners.dataflow.internal.apiclient",
-            ["prepare", "--data", "a", "--out", "b", "--runner=DataflowRunner"],
+            ["prepare", "--data", __file__, "--out", "b", "--runner=DataflowRunner"],
         ),
     ],
 )

@@ -10,7 +10,7 @@ from typing import Any
 
 from pegasus_jax.api.keywords import Options
 from pegasus_jax.data.config import HUB_PREFIX, TFDS_PREFIX, module_file
-from pegasus_jax.data.readers.hub import refuse_a_bare_name
+from pegasus_jax.data.readers.folders import refuse_what_was_no_path
 from pegasus_jax.interop.folders import is_hub_name, require_some_checkpoint
 from pegasus_jax.runtime import paths
 from pegasus_jax.store.guard import require_folder
@@ -33,8 +33,7 @@ def refuse_missing_paths(options: Options) -> None:
         # Standard input, a rated system's NAME=PATH, or a data set.
         is_no_path = name == "-" or "=" in name or name.startswith((TFDS_PREFIX, HUB_PREFIX))
         if not is_no_path and not any(glob.iglob(str(paths.as_path(name)), recursive=True)):
-            if name in (given.get("Data.files") or ()):
-                refuse_a_bare_name(name)
+            refuse_what_was_no_path(name)
             paths.find(name)
     for name in _missing(given, *_MODULES):
         if name.endswith(".py"):

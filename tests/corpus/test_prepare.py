@@ -211,7 +211,7 @@ def test_the_size_limit_counts_gzip_as_decompressed(command, tmp_path, monkeypat
 
 def test_without_beam_the_message_names_the_extra(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "apache_beam", None)
-    assert "[beam]" in command("prepare", "--data", "a", "--out", "b", status=2).err
+    assert "[beam]" in command("prepare", "--data", __file__, "--out", "b", status=2).err
 
 
 def test_training_on_many_large_gzip_files_suggests_prepare(tmp_path, monkeypatch, caplog):

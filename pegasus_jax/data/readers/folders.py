@@ -82,11 +82,7 @@ class Listing:
         asked: set[str] = set()  # Left out of its folder, and so meant if it is named beside that.
         origins: dict[str, str] = {}  # Each file's pattern, up to any wildcard.
         for pattern in patterns:
-            refuse_a_bare_name(pattern)
-            require(
-                not is_saved(pattern) or os.path.exists(pattern),
-                f"{pattern} was the copy of a table, and is gone. Give that table again.",
-            )
+            refuse_what_was_no_path(pattern)
             files, others = _find(pattern)
             origins |= dict.fromkeys(files, fixed_start(pattern))
             files, notes = _apart(files, _is_note, pattern) if by_name else (files, [])
@@ -194,6 +190,14 @@ class Listing:
             )
         report_left_out(self.left_out)
         _warn_of_unnamed(self.named(_UNNAMED))
+
+
+def refuse_what_was_no_path(pattern: paths.PathLike) -> None:
+    refuse_a_bare_name(pattern)
+    require(
+        not is_saved(pattern) or os.path.exists(pattern),
+        f"{pattern} was the copy of a table, and is gone. Give that table again.",
+    )
 
 
 def find_documents(pattern: paths.PathLike) -> tuple[list[str], list[str]]:
