@@ -17,7 +17,7 @@ from tests.texts import documents, write_rows
 SHIPPED = sorted(
     file.stem
     for file in parsing.GIN_FOLDER.glob("studies/*.gin")
-    if not file.stem.endswith(("_scale", "_arms"))
+    if not file.stem.endswith(("_scale", "_arms", "_bart"))  # The manual's test plans the last.
 )
 ALL = {"vocab", "pretrain", "finetune", "evaluate"}
 
