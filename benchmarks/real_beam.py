@@ -16,7 +16,7 @@ from benchmarks.turns import OURS, Round
 from pegasus_jax.errors import RunError, UserError
 
 NAME, PEER = "facebook/bart-large-cnn", "CTranslate2"
-OUR_BATCH, THEIR_BATCH = 10, 16
+OUR_BATCH, THEIR_BATCH = 16, 16
 
 
 def ours(documents: list[str], batch_size: int) -> Round:
