@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 from jax.sharding import Mesh
 
 from pegasus_jax.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint, Description
@@ -44,6 +43,8 @@ def restore(checkpoint: Checkpoint, abstract: Tree) -> Tree:
         return hosts.together(
             lambda: {k: _read_foreign(read, tree) for k, tree in abstract.items()}
         )
+    import orbax.checkpoint as ocp  # It is slow to load.
+
     restored: Tree = {item: {} for item in abstract}
     fault = None
     handler = ocp.StandardCheckpointHandler()

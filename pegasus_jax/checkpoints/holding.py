@@ -10,7 +10,6 @@ import shutil
 from collections.abc import Iterator
 
 from pegasus_jax.checkpoints.checkpoint import ABOUT, Checkpoint, DamagedCheckpoint, is_whole_step
-from pegasus_jax.checkpoints.saver import remove_step
 from pegasus_jax.errors import RunError, require
 from pegasus_jax.runtime import paths
 from pegasus_jax.runtime.internals import COMMIT_FILE, UNFINISHED_SUFFIX
@@ -44,6 +43,8 @@ def hold(step: Checkpoint, copy: paths.Path) -> None:
 
 def release(copy: paths.Path) -> None:
     """Also what a kill has left of it."""
+    from pegasus_jax.checkpoints.saver import remove_step  # Orbax is slow to load.
+
     for name in paths.names_in(copy.parent):
         if name.partition(UNFINISHED_SUFFIX)[0] == copy.name:
             remove_step(copy.parent / name)

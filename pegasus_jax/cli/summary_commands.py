@@ -1,7 +1,9 @@
 """summarize."""
 
+import atexit
 import collections
 import dataclasses
+import gc
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -55,6 +57,7 @@ def summarize(options: Options) -> None:
     """Summarize documents from files or standard input, in order."""
     if options.out is None:
         _print_summaries(options)
+        atexit.register(gc.freeze)  # No file is open, so leaving need not collect every object.
         return
     with stop.listening():
         checkpoint, run, load_writer = open_model(options, options.out, is_batch_job=True)

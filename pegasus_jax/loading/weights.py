@@ -58,7 +58,8 @@ def load_base(
     digest = json_digest(checksums(weights))
     require(adaptation.base_digest in (None, digest), changed + _REMEDY)
     for key, leaf in by_name(abstract_weights(model, mesh, adaptation.lora.base_dtype)).items():
-        weights[key] = weights[key].astype(leaf.dtype).block_until_ready()  # One copy at a time.
+        # One at a time. A first step would copy, all at once, what a CPU took over from NumPy.
+        weights[key] = weights[key].astype(leaf.dtype, copy=True).block_until_ready()
     if is_hub_name(name):  # A branch or a tag may move on.
         pinned = f"{split_revision(name)[0]}@{base.about.origin[-1]['revision']}"
         adaptation = dataclasses.replace(adaptation, base=pinned)
