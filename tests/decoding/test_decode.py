@@ -130,6 +130,7 @@ def test_a_summary_depends_on_neither_its_neighbours_nor_its_padding():
 @pytest.mark.medium
 def test_caches_and_documents_of_changing_sizes_change_nothing(monkeypatch):
     """A long summary, then short ones, and documents of three padded lengths."""
+    monkeypatch.setattr(batches, "USUAL_INPUT_ROW", 128)  # Or so few rows would never shrink.
     monkeypatch.setattr(batches, "FEWEST_SLOTS", 8)
     seen, fit = [], batches.Sizes
     monkeypatch.setattr(batches, "Sizes", lambda *sizes: seen.append(fit(*sizes)) or seen[-1])
