@@ -54,7 +54,7 @@ def lines_of(block):
 def shortened(line):
     # A teacher of two steps would write nothing.
     line = line.replace("--out taught", "--min-length 4 --no-repeat-ngram-size 1 --out taught")
-    line = line.replace("runs/aeslc/stages/finetune-ID", "runs/tuned")
+    line = line.replace("runs/subjects/stages/finetune-ID", "runs/tuned")
     line = line.replace("aeslc_bart.gin", "aeslc_bart.gin --gin.Data.input_length=48")
     pattern = rf"pegasus-jax ({'|'.join(SHORTENED)})\b"
     return re.sub(pattern, lambda found: f"{found[0]} {SHORTENED[found[1]]}", line)
