@@ -71,7 +71,7 @@ def traced_decoder(
     decoder, settings = Decoder(model, compute, mesh, PEGASUS_IDS), Settings.of(decoding)
     rows, everywhere = batch_sharding(mesh), replicated(mesh)
     weights = placed(jax.eval_shape(decoder.lay_out, abstract_weights(model, mesh)), everywhere)
-    pool = placed(decoder.resized.eval_shape(None, sizes, settings), rows)
+    pool = placed(decoder.empty.eval_shape(sizes, settings), rows)
     inputs = jax.ShapeDtypeStruct(sizes[:2], jnp.int32, sharding=rows)
     return [
         decoder.encode.trace(weights, inputs, settings),

@@ -108,8 +108,11 @@ class BatchDecoder:
             longest = snug_length(max(lengths), *_POOL_LENGTHS)
             slots = min(power_of_two(max(slots_needed, FEWEST_SLOTS)), settings.most_slots)
             fitting = Sizes(held.size, min(longest, self._input_length), slots)
-            if pool is None or fitting != sizes:
-                pool, sizes = self._decoder.resized(pool, fitting, settings), fitting
+            if pool is None:
+                pool = self._decoder.empty(fitting, settings)
+            elif fitting != sizes:
+                pool = self._decoder.resized(pool, fitting, settings)
+            sizes = fitting
             while waiting and (held < 0).sum(1).min() >= (count := arrivals()):
                 new = [waiting.popleft() for _ in range(min(count * self._shards, len(waiting)))]
                 places = idle_first()[:, :count].ravel()

@@ -73,7 +73,7 @@ class Sizes(NamedTuple):
 
 
 class Decoder:
-    """`admit` and `advance` consume what they update."""
+    """`resized`, `narrowed`, `admit` and `advance` consume what they update."""
 
     def __init__(
         self, model: ModelConfig, compute: ComputeConfig, mesh: Mesh, ids: IdLayout
@@ -82,8 +82,9 @@ class Decoder:
         self._runtime = Runtime.resolve(compute, mesh, packed=False)
         # Otherwise `lay_out` gathers or narrows the weights.
         self.keeps_values = mesh.size == 1 and self._runtime.dtype == jnp.float32
-        self.resized = jax.jit(self._resized, static_argnums=1)
-        self.narrowed = jax.jit(self._narrowed)
+        self.empty = jax.jit(self._empty, static_argnums=0)
+        self._fitted = jax.jit(lambda x, shape: self._placed(_fit(x, shape)), static_argnums=1)
+        self._taken = jax.jit(self._take)
         self.encode = jax.jit(self._encode)
         self.admit = jax.jit(self._admit, donate_argnums=0)
         self.advance = jax.jit(
@@ -108,8 +109,19 @@ class Decoder:
         rows = zip(*columns, strict=True)
         return LaidOut(model, [jax.tree.unflatten(structure, row) for row in rows])
 
-    def _resized(self, pool: Pool | None, sizes: Sizes, settings: Settings) -> Pool:
-        """Cuts or pads the documents and the caches. From None, it makes an empty pool."""
+    def resized(self, pool: Pool, sizes: Sizes, settings: Settings) -> Pool:
+        """Cuts or pads the documents and the caches."""
+
+        def fit(x: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+            return x if x.shape == like.shape else _in_place_of(x, self._fitted(x, like.shape))
+
+        return jax.tree.map(fit, pool, self.empty.eval_shape(sizes, settings))
+
+    def narrowed(self, pool: Pool, kept: jax.Array) -> Pool:
+        """`kept` has some rows of each shard, counted there."""
+        return jax.tree.map(lambda x: _in_place_of(x, self._taken(x, kept)), pool)
+
+    def _empty(self, sizes: Sizes, settings: Settings) -> Pool:
         model, rows = self._model, sizes.rows
 
         def blank(length: int) -> list[KeysValues]:
@@ -124,17 +136,10 @@ class Decoder:
             jnp.zeros((rows, settings.width, sizes.slots), bool),
             jnp.zeros((rows, sizes.slots), jnp.int32),
         )
-        if pool is None:
-            return self._placed(empty)
-        return self._placed(jax.tree.map(lambda old, new: _fit(old, new.shape), pool, empty))
+        return self._placed(empty)
 
-    def _narrowed(self, pool: Pool, kept: jax.Array) -> Pool:
-        """`kept` has some rows of each shard, counted there."""
-
-        def take(x: jax.Array) -> jax.Array:
-            return jax.lax.collapse(search.pick(self._by_shard(x), kept), 0, 2)
-
-        return self._placed(jax.tree.map(take, pool))
+    def _take(self, x: jax.Array, kept: jax.Array) -> jax.Array:
+        return self._placed(jax.lax.collapse(search.pick(self._by_shard(x), kept), 0, 2))
 
     def _encode(self, weights: LaidOut, inputs: jax.Array, settings: Settings) -> Documents:
         runtime, real = self._runtime, inputs != PAD_ID
@@ -245,6 +250,13 @@ class Decoder:
 @functools.partial(jax.jit, static_argnums=1)
 def _split(stacked: jax.Array, transposed: bool) -> list[jax.Array]:
     return [layer.T if transposed else layer for layer in jnp.unstack(stacked)]
+
+
+def _in_place_of(old: jax.Array, new: jax.Array) -> jax.Array:
+    """A pool changes an array at a time, so that memory never holds it twice."""
+    new.block_until_ready()
+    old.delete()
+    return new
 
 
 def _slots_needed(pool: Pool) -> jax.Array:

@@ -212,10 +212,22 @@ def test_samples_depend_on_neither_place_padding_nor_mesh_and_score_as_the_model
 def test_no_device_gathers_the_logits_of_all_rows(config):
     parts = Decoder(BIASED, ComputeConfig(), mesh_of(2, 2, 2), PEGASUS_IDS)
     settings = Settings.of(config, 3)
-    pool, weights = parts.resized(None, Sizes(8, 12, 16), settings), weights_for(BIASED)
+    pool, weights = parts.empty(Sizes(8, 12, 16), settings), weights_for(BIASED)
     program = compile_quickly(parts.advance, parts.lay_out(weights), pool, settings, 1).as_text()
     assert re.search(r"f32\[(6|2,3),131\]", program)
     assert not re.search(r"f32\[(24|8,3),131\]", program)
+
+
+def test_a_pool_that_changes_its_size_is_not_held_twice():
+    parts = Decoder(BIASED, ComputeConfig(), mesh_of(), PEGASUS_IDS)
+    settings = Settings.of(BEAM)
+    first = parts.empty(Sizes(4, 12, 16), settings)
+    longer = parts.resized(first, Sizes(4, 12, 32), settings)
+    assert all(x.is_deleted() for x in jax.tree.leaves(first.caches))
+    assert longer.documents.memories[0].keys_BHSK is first.documents.memories[0].keys_BHSK
+    narrow = parts.narrowed(longer, np.array([[0, 3]]))
+    assert all(x.is_deleted() for x in jax.tree.leaves(longer))
+    assert {len(x) for x in jax.tree.leaves(narrow)} == {2}
 
 
 def test_bfloat16_scores_are_close():

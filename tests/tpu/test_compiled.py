@@ -88,7 +88,7 @@ def test_beam_search_keeps_logits_sharded(run):
     settings = Settings.of(DecodingConfig(beam_size=3, max_length=16))
 
     def decode(weights):
-        pool = parts.resized(None, Sizes(48, 128, 48), settings)
+        pool = parts.empty(Sizes(48, 128, 48), settings)
         laid_out = parts.lay_out(weights)
         inputs, rows = jnp.full((48, 128), 200), jnp.arange(48) % 6
         documents = parts.admit(pool.documents, parts.encode(laid_out, inputs, settings), rows)
