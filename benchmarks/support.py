@@ -17,6 +17,7 @@ from benchmarks import turns
 from benchmarks.turns import OURS, Round
 from benchmarks.whole import data
 from pegasus_jax.errors import UserError
+from pegasus_jax.metrics import style
 from pegasus_jax.metrics.facts import unsupported_facts
 from pegasus_jax.metrics.support import DOUBTFUL_BELOW
 from pegasus_jax.runtime import paths
@@ -92,6 +93,17 @@ def compare() -> float | None:
     return turns.speedup(records, PEER)
 
 
+def auc(scores: np.ndarray, is_faithful: np.ndarray) -> float:
+    right, wrong = scores[is_faithful], scores[~is_faithful]
+    return 100 * scipy.stats.mannwhitneyu(right, wrong).statistic / len(right) / len(wrong)
+
+
+def bigram_overlap(rows: list[dict[str, Any]]) -> np.ndarray:
+    """A baseline without a model: the percentage of each summary's bigrams in its document."""
+    found = style.per_example([row["summary"] for row in rows], [row["document"] for row in rows])
+    return 100 - np.array(list(map(style.mean_of, found["novel_2grams"])))
+
+
 def main() -> None:
     from pegasus_jax import Checker
     from pegasus_jax.inference.saved_checks import SavedChecks
@@ -108,19 +120,17 @@ def main() -> None:
         pairs = ((x["summary"], x["document"]) for x in rows if x["label"] == label)
         share = np.mean([bool(unsupported_facts(*pair)) for pair in pairs])
         print(f"The rules alone fault {share:.0%} of the {name} summaries.")
-    print("| | Summaries | Faithful | AUC | Balanced accuracy | Errors missed | False alarms |")
-    print("|---" * 7 + "|")
+    print("| | Summaries | Faithful | AUC | Bigram overlap's AUC", end=" ")
+    print("| Balanced accuracy | Errors missed | False alarms |\n" + "|---" * 8 + "|")
     for source in sorted({row["source"] for row in rows}):
         own = [row for row in rows if row["source"] == source]
         checks = checker.checks(((x["document"], x["summary"]) for x in own), "en", saved)
         support = np.array([each.support for each in checks])
         is_faithful = np.array([row["label"] == 1 for row in own])
         right, wrong = support[is_faithful], support[~is_faithful]
-        auc = scipy.stats.mannwhitneyu(right, wrong).statistic / len(right) / len(wrong)
+        areas = f"{auc(support, is_faithful):.1f} | {auc(bigram_overlap(own), is_faithful):.1f}"
         missed, alarms = np.mean(wrong >= DOUBTFUL_BELOW), np.mean(right < DOUBTFUL_BELOW)
-        figures = (
-            f"{100 * auc:.1f} | {100 - 50 * (missed + alarms):.1f} | {missed:.0%} | {alarms:.0%}"
-        )
+        figures = f"{areas} | {100 - 50 * (missed + alarms):.1f} | {missed:.0%} | {alarms:.0%}"
         print(f"| {source} | {len(own)} | {len(right)} | {figures} |", flush=True)
 
 
