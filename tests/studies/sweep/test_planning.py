@@ -48,6 +48,10 @@ def test_every_shipped_study_resolves_to_arms_that_differ(bench, name):
     assert (cells[0].trials[0][0].tests[0].parent.tpu is None) == (
         name.endswith("_laptop") or name.startswith("aeslc")
     )
+    # As the paper does. On AESLC, an e-mail's principal sentences score less than its opening.
+    trials = [trial for cell in cells for row in cell.trials for trial in row]
+    tuned = [test.parent for t in trials for test in t.tests if test.parent.kind == "finetune"]
+    assert {stage.run.data.long_documents for stage in tuned} == {"cut"}
 
 
 FIRST = "vocab-b1d89ef4a778 pretrain-0d7772026e14 finetune-f78407ec57c3 evaluate-c944b860352c"
