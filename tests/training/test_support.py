@@ -54,11 +54,15 @@ def test_unsupported_pairs_are_counted_listed_and_never_trained_on(
     assert "Put it back" in command(*start, *dropping, *more, status=2).err
 
 
-def test_candidates_are_ranked_by_support_and_closeness_together(start, literal, tmp_path, command):
+def test_candidates_are_ranked_by_support_and_closeness_together(
+    start, literal, tmp_path, command, monkeypatch
+):
+    checked, check = [], Checker._checked
+    monkeypatch.setattr(Checker, "_checked", lambda *x: checked.extend(x[1]) or check(*x))
     given = [*start, *RANKING, "--drop-unsupported", "--checker", literal.name]
     command(*given, "--workdir", tmp_path / "run")
-    checked = {row["check"] for row in read_rows(tmp_path / "run/checks.jsonl")}
-    assert len(literal.asked) == len(checked)
+    saved = {row["check"] for row in read_rows(tmp_path / "run/checks.jsonl")}
+    assert len(checked) == len(saved)  # So no summary was checked twice.
     scorer = RougeScorer(["rouge1", "rouge2", "rougeL"], use_stemmer=True)
     checker = Checker(literal.name)
     for pair, row in zip(SOUND, read_rows(tmp_path / "run/candidates.jsonl"), strict=True):
